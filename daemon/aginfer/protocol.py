@@ -1,0 +1,168 @@
+"""The wire types between daemon and engine. This is all that the engine may import from the daemon."""
+
+import hmac
+import ipaddress
+import math
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+PROTOCOL = 1
+PROGRAM_HEADER = "x-aginfer-program"
+TOKEN_HEADER = "x-aginfer-token"
+EXIT_CONFIG = 78
+"""The exit status for a fault that no restart can cure (EX_CONFIG in sysexits.h)."""
+
+PAUSE_TTL_S = 30.0
+"""How long the engine honours a `paused` mark that nobody renews."""
+
+Tier = Literal["hbm", "dram", "disk"]
+ProgramMark = Literal["paused", "active", "ended"]
+Refusal = Literal["unknown", "stale", "locked", "not_leaf", "tier_full", "no_such_tier", "too_short", "copy_failed"]
+
+
+class TierUsage(Struct):
+    capacity_tokens: int
+    used_tokens: int
+    locked_tokens: int
+    unowned_tokens: int
+
+    @property
+    def live_tokens(self) -> int:
+        """Tokens that are owned or locked: what thresholds measure."""
+        return self.used_tokens - self.unowned_tokens
+
+    @property
+    def pressure(self) -> float:
+        return self.live_tokens / self.capacity_tokens
+
+
+class Unit(Struct):
+    """A run of owned tokens with the same owners and tiers, named by a hash of the prefix up to its end."""
+
+    hash: str
+    parent: str | None
+    tokens: int
+    tiers: tuple[Tier, ...]
+    programs: tuple[str, ...]
+    locked: bool
+
+
+class RankState(Struct):
+    """One data-parallel rank. Units come parents first, and a request is `queued` until its prefill ends."""
+
+    rank: int
+    running: int
+    queued: int
+    tiers: dict[Tier, TierUsage]
+    units: list[Unit]
+
+
+class EngineState(Struct):
+    protocol: int
+    epoch: str
+    page_size: int
+    bytes_per_token: int
+    max_stamp: int
+    paused: list[str]
+    ranks: list[RankState]
+    ready: bool = True
+
+
+class Migration(Struct, frozen=True, kw_only=True):
+    rank: int = 0
+    hash: str
+    tokens: int
+    add_tiers: tuple[Tier, ...] = ()
+    remove_tiers: tuple[Tier, ...] = ()
+
+    def __post_init__(self) -> None:
+        if set(self.add_tiers) & set(self.remove_tiers):
+            raise ValueError("a tier cannot be both added and removed")
+
+
+class MigrateRequest(Struct):
+    batch_id: str | int
+    epoch: str
+    actions: list[Migration]
+
+
+class Skipped(Struct):
+    hash: str
+    reason: Refusal
+
+
+class MigrateReply(Struct):
+    applied: list[str]
+    skipped: list[Skipped]
+
+
+class Hint(Struct, frozen=True):
+    program: str
+    value: float
+    stamp: Annotated[int, Meta(ge=0)]
+    ttl_s: Annotated[float, Meta(gt=0)]
+
+    def __post_init__(self) -> None:
+        if not math.isfinite(self.value):
+            raise ValueError("value must be finite")
+
+
+class HintsRequest(Struct):
+    hints: list[Hint]
+
+
+class Mark(Struct, frozen=True):
+    pid: str
+    state: ProgramMark
+
+
+class MarksRequest(Struct):
+    programs: list[Mark]
+
+
+class Thresholds(Struct, frozen=True):
+    """Shares of a tier that are owned or locked."""
+
+    theta_lo: float
+    theta_hi: float
+    theta_crit: float
+
+    def __post_init__(self) -> None:
+        if not 0 < self.theta_lo < self.theta_hi <= self.theta_crit <= 1:
+            raise ValueError("thresholds must satisfy 0 < theta_lo < theta_hi <= theta_crit <= 1")
+
+
+DEFAULT_THRESHOLDS = Thresholds(0.80, 0.90, 0.97)
+Level = Literal["ok", "high", "critical"]
+
+
+class ThresholdEvent(Struct, tag_field="kind", tag="threshold"):
+    rank: int = 0
+    tier: Tier = "hbm"
+    level: Level = "high"
+    pressure: float = 0.0
+
+
+class ApplyFailedEvent(Struct, tag_field="kind", tag="apply_failed"):
+    batch_id: str | int = ""
+    rank: int = 0
+    hash: str = ""
+    reason: Refusal = "copy_failed"
+
+
+Event = ThresholdEvent | ApplyFailedEvent
+
+
+def control_denial(token: str | None, offered: str | None, peer: str | None) -> str | None:
+    """Why a caller may not use the routes under /aginfer/, or None if it may. Both sides apply this one rule."""
+    if token:
+        if hmac.compare_digest(token.encode(), (offered or "").encode()):
+            return None
+        return f"the {TOKEN_HEADER} header is missing or does not match AGINFER_TOKEN"
+    try:
+        if ipaddress.ip_address(peer or "").is_loopback:
+            return None
+    except ValueError:
+        pass
+    return "control routes are served on loopback only, until AGINFER_TOKEN is set"
