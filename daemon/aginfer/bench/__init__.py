@@ -1,0 +1,1 @@
+"""Replays traces against an OpenAI-style server, and scores the run."""

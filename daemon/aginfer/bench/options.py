@@ -1,0 +1,113 @@
+"""The workload's command-line options, for every command that replays one."""
+
+import functools
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+from msgspec.structs import replace
+
+from aginfer.bench.settings import STANDARD, SYNTHETIC, Settings
+from aginfer.bench.workload import Workload
+from aginfer.traces.load import load_trace
+from aginfer.traces.model import TraceError
+from aginfer.traces.synthetic import synthetic_trace
+
+
+class FiniteRange(click.FloatRange):
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        number: float = super().convert(value, param, ctx)
+        if not math.isfinite(number):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number
+
+
+_COUNT = click.IntRange(min=1)
+_POSITIVE = FiniteRange(min=0, min_open=True)
+SECONDS = FiniteRange(min=0)
+
+_OPTIONS: dict[str, tuple[Any, str]] = {
+    "programs": (_COUNT, "Programs running at once, each in a closed-loop slot."),
+    "ramp_s": (SECONDS, "Time over which the slots start."),
+    "warmup_s": (SECONDS, "Time before the measured window, the ramp included."),
+    "window_s": (_POSITIVE, "Length of the measured window."),
+    "seed": (click.INT, "Seed of the draws."),
+    "token_divisor": (_COUNT, "Divide token counts by this. It must divide the trace's block size."),
+    "time_divisor": (_POSITIVE, "Divide gaps and arrival times by this."),
+    "gap_cap_s": (SECONDS, "Cap gaps at this before dividing them."),
+    "max_context_tokens": (_COUNT, "Keep programs whose prompt plus output stays under this, before dividing."),
+    "half": (click.Choice(["all", "even", "odd"]), "Use every other program: tune on one half, report on the other."),
+    "subagents": (click.BOOL, "Also replay subagents, each as its own program, while the parent waits."),
+    "synthetic_tokens": (_COUNT, "Without a trace: the mean size of a first prompt."),
+    "synthetic_turns": (_COUNT, "Without a trace: the mean number of turns in a program."),
+}
+
+
+def workload_options(synthetic: Settings = SYNTHETIC) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Adds the options to a command, which receives them as one argument, `workload`.
+
+    `synthetic` holds the defaults for a run without a trace.
+    """
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def with_workload(trace: tuple[Path, ...], **values: Any) -> None:
+            given = {name: value for name in _OPTIONS if (value := values.pop(name)) is not None}
+            try:
+                workload = _build(trace, replace(STANDARD if trace else synthetic, **given))
+            except TraceError as error:
+                raise click.ClickException(str(error)) from None
+            command(workload=workload, **values)
+
+        for name, (kind, text) in reversed(_OPTIONS.items()):
+            if kind is click.BOOL:
+                click.option(_flag(name), is_flag=True, default=None, help=text)(with_workload)
+            else:
+                click.option(_flag(name), type=kind, help=f"{text}  [{_defaults(name, synthetic)}]")(with_workload)
+        return click.option(
+            "--trace",
+            type=click.Path(exists=True, path_type=Path),
+            multiple=True,
+            help="A WEKA or Mooncake trace: a file or a folder, repeatable. Without one, the workload is synthetic.",
+        )(with_workload)
+
+    return decorate
+
+
+def command_words(context: click.Context, omit: tuple[str, ...] = ()) -> list[str]:
+    """The running command as the user gave it, fit to publish: paths are cut to their last part."""
+    words = ["aginfer", context.command.name or ""]
+    for param in context.command.params:
+        name = param.name or ""
+        if name in omit or context.get_parameter_source(name) in (None, click.core.ParameterSource.DEFAULT):
+            continue
+        given = context.params[name]
+        for value in given if isinstance(given, tuple) else (given,):
+            if value is True:
+                words.append(param.opts[0])
+            elif value is not False:
+                words += [param.opts[0], value.absolute().name if isinstance(value, Path) else str(value)]
+    return words
+
+
+def _build(paths: tuple[Path, ...], settings: Settings) -> Workload:
+    if not paths and settings.synthetic_tokens and settings.synthetic_turns:
+        return Workload(synthetic_trace(settings.seed, settings.synthetic_tokens, settings.synthetic_turns), settings)
+    if settings.synthetic_tokens or settings.synthetic_turns:
+        raise click.UsageError("--synthetic-tokens and --synthetic-turns do not apply to a --trace.")
+    return Workload(load_trace(paths), settings)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _defaults(name: str, synthetic: Settings) -> str:
+    with_trace, without = getattr(STANDARD, name), getattr(synthetic, name)
+    if with_trace in (None, without):
+        return f"default: {without}"
+    return f"default: {with_trace:g}; synthetic: {without:g}"

@@ -1,0 +1,48 @@
+"""The numbers that define a workload."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Window(Struct, frozen=True):
+    """The measured part of a run, in seconds from its start."""
+
+    start_s: float
+    end_s: float
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    """The defaults are the standard benchmark. Each field has an option of the same name."""
+
+    programs: int = 48
+    ramp_s: float = 30.0
+    warmup_s: float = 70.0
+    window_s: float = 130.0
+    seed: int = 0
+    token_divisor: int = 4
+    time_divisor: float = 5.0
+    gap_cap_s: float = 300.0
+    max_context_tokens: int = 262_000
+    half: Literal["all", "even", "odd"] = "all"
+    subagents: bool = False
+    synthetic_tokens: int | None = None
+    synthetic_turns: int | None = None
+
+    @property
+    def window(self) -> Window:
+        return Window(self.warmup_s, self.warmup_s + self.window_s)
+
+
+STANDARD = Settings()
+SYNTHETIC = Settings(
+    programs=4,
+    ramp_s=4.0,
+    warmup_s=8.0,
+    window_s=22.0,
+    token_divisor=1,
+    time_divisor=1.0,
+    synthetic_tokens=256,
+    synthetic_turns=8,
+)
+"""Small enough for an engine on a CPU."""

@@ -1,0 +1,89 @@
+"""Draws the programs of a run. Nothing here depends on timing, so every arm gets the same draws."""
+
+import random
+from collections.abc import Iterator
+from itertools import count
+
+from msgspec import Struct
+
+from aginfer.bench.instance import Instance
+from aginfer.bench.settings import Settings
+from aginfer.traces.model import Program, Trace, TraceError, Turn
+
+_HALVES = {"all": slice(None), "even": slice(0, None, 2), "odd": slice(1, None, 2)}
+_ID_BITS = 65  # A trace may use 64-bit hashes as ids, signed or not.
+
+
+class Slot(Struct):
+    """Runs its instances one after another from `start_s`. They never run out in a closed loop."""
+
+    start_s: float
+    instances: Iterator[Instance]
+
+
+class Workload:
+    def __init__(self, trace: Trace, settings: Settings) -> None:
+        if trace.block_tokens % settings.token_divisor:
+            raise TraceError(
+                f"--token-divisor must divide the {trace.block_tokens} tokens of a block in {trace.name}, "
+                f"and {settings.token_divisor} does not"
+            )
+        self.source = trace.name
+        self.open_loop = trace.open_loop
+        self.settings = settings
+        self.block_tokens = trace.block_tokens // settings.token_divisor
+        self._origin_s = trace.programs[0].start_s
+        # Halving comes first, so that another context limit moves no program from one half to the other.
+        half = trace.programs[_HALVES[settings.half]]
+        self.programs = [
+            program
+            for program in half
+            if max(turn.prompt_tokens + turn.output_tokens for turn in self._turns(program))
+            < settings.max_context_tokens
+        ]
+        if not self.programs:
+            raise TraceError(
+                f"{trace.name}: no program is left with --half {settings.half} "
+                f"and --max-context-tokens {settings.max_context_tokens}"
+            )
+        if self.open_loop and (last_s := self._arrival_s(self.programs[-1])) < settings.warmup_s:
+            raise TraceError(
+                f"{trace.name}: the last request arrives after {last_s:g} s, within the warm-up; "
+                "lower --warmup-s or --time-divisor"
+            )
+
+    @property
+    def peak_prompt_tokens(self) -> int:
+        peak = max(turn.prompt_tokens for program in self.programs for turn in self._turns(program))
+        return max(1, peak // self.settings.token_divisor)
+
+    def slots(self) -> list[Slot]:
+        """Fresh slots in order of start, the same on every call. An open loop has one a request."""
+        settings = self.settings
+        if not self.open_loop:
+            step_s = settings.ramp_s / settings.programs
+            return [Slot(slot * step_s, self._draws(slot)) for slot in range(settings.programs)]
+        return [
+            Slot(start_s, iter([Instance(f"r{number}", program, settings, self.block_tokens, 0, anonymous=True)]))
+            for number, program in enumerate(self.programs)
+            if (start_s := self._arrival_s(program)) < settings.window.end_s
+        ]
+
+    def _draws(self, slot: int) -> Iterator[Instance]:
+        rng = random.Random(f"{self.settings.seed}/{slot}")
+        # Drawing by length and joining midway starts the slot as a long-running server would find it.
+        [program] = rng.choices(self.programs, [len(program.turns) for program in self.programs])
+        first_turn = rng.randrange(len(program.turns))
+        for draw in count():
+            offset = (draw * self.settings.programs + slot + 1) << _ID_BITS
+            yield Instance(f"s{slot}-p{draw}", program, self.settings, self.block_tokens, offset, first_turn)
+            program, first_turn = rng.choice(self.programs), 0
+
+    def _arrival_s(self, program: Program) -> float:
+        return (program.start_s - self._origin_s) / self.settings.time_divisor
+
+    def _turns(self, program: Program) -> Iterator[Turn]:
+        yield from program.turns
+        if self.settings.subagents:
+            for child in program.subagents:
+                yield from self._turns(child.program)

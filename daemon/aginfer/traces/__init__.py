@@ -1,0 +1,1 @@
+"""Recorded agent and chat traffic, read into one model."""

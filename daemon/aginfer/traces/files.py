@@ -1,0 +1,58 @@
+"""Finds trace files and yields the JSON values in them."""
+
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from aginfer.traces.model import TraceError
+
+SUFFIXES = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
+_CONTENT = re.compile(r"\S")
+
+
+def trace_files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    files = sorted(file for file in path.glob("[!.]*") if file.name.lower().endswith(SUFFIXES))
+    if not files:
+        raise TraceError(f"{path}: the folder has no file that ends in {', '.join(SUFFIXES)}")
+    return files
+
+
+def json_values(path: Path) -> Iterator[tuple[str, object]]:
+    """Each value with its place, whether the file has one a line, one in many lines, or an array of them."""
+    text = _read_text(path)
+    decoder = json.JSONDecoder()
+    line, counted, end = 1, 0, 0
+    while content := _CONTENT.search(text, end):
+        line += text.count("\n", counted, content.start())
+        counted = content.start()
+        try:
+            value, end = decoder.raw_decode(text, counted)
+        except json.JSONDecodeError as error:
+            begun = f" (in the value that starts on line {line})" if error.lineno != line else ""
+            raise TraceError(
+                f"{path}, line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}{begun}"
+            ) from None
+        if isinstance(value, list):
+            yield from ((f"{path}, item {number} of the array on line {line}", v) for number, v in enumerate(value, 1))
+        else:
+            yield f"{path}, line {line}", value
+
+
+def _read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        if data.startswith(b"\x1f\x8b"):
+            data = gzip.decompress(data)
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise TraceError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise TraceError(f"{path}: damaged gzip data: {error}") from None
+    except OSError as error:
+        raise TraceError(f"{path}: {error.strerror}") from None
