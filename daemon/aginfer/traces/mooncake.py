@@ -10,7 +10,7 @@ BLOCK_TOKENS = 512
 
 
 class Request(Struct):
-    timestamp: Annotated[float, Meta(ge=0)]
+    timestamp: Annotated[float, Meta(ge=0, lt=1e18)]
     input_length: Annotated[int, Meta(ge=0)]
     output_length: Annotated[int, Meta(ge=0)]
     hash_ids: list[int]

@@ -1,0 +1,92 @@
+import msgspec
+import pytest
+
+from aginfer.bench.costs import IdleCosts, fit_costs
+from aginfer.bench.records import TurnRecord
+from aginfer.bench.score import score
+from aginfer.bench.settings import Window
+
+WINDOW = Window(100, 160)
+ONE_SECOND = IdleCosts(prefill_base_s=1, prefill_token_s=0, prefill_square_s=0, decode_base_s=0, decode_context_s=0)
+
+
+def turn(sent_s, first_token_s=None, done_s=None, **fields):
+    fields = {"program": "p", "prompt_tokens": 100, "output_tokens": 30} | fields
+    return TurnRecord(sent_s=sent_s, first_token_s=first_token_s, done_s=done_s, **fields)
+
+
+def test_throughput_and_hits_count_turns_that_finish_in_the_window():
+    summary = score(
+        [
+            turn(1, 2, 3, cached_tokens=100),
+            turn(90, 91, 101, cached_tokens=90, served_prompt_tokens=200),
+            turn(110, 111, 112),
+            turn(150, 151, 170, cached_tokens=100),
+        ],
+        WINDOW,
+    )
+    assert (summary.turns_per_min, summary.output_tokens_per_s, summary.hit_rate) == (2, 1, 0.3)
+
+
+def test_waits_that_cross_either_edge_count():
+    summary = score([turn(0, 90, 101), turn(30, 105, 106), turn(120, 121, 122), turn(10), turn(150, 400, 401)], WINDOW)
+    assert (summary.wait_p50_s, summary.wait_p90_s, summary.wait_max_s) == (10, 150, 150)
+    assert (summary.waits_over_60_s, summary.still_waiting, summary.turn_max_s) == (2, 2, 150)
+
+
+def test_stall_counts_closed_and_open_silences():
+    record = turn(100)
+    for now_s in 110, 111, 118, 119:
+        record.note_token(now_s)
+    assert score([record], WINDOW).stall_max_s == 41
+    record.done_s = 119
+    assert score([record], WINDOW).stall_max_s == 7
+
+
+def test_failures_count_by_cause_and_flatter_nothing():
+    failed = [turn(1, None, 2, error="a"), turn(110, None, 110, error="b"), turn(111, 111, 112, error="b")]
+    summary = score([*failed, turn(120, 125, 126)], WINDOW)
+    assert (summary.failed_requests, summary.failures) == (3, {"b": 2, "a": 1})
+    assert (summary.turns, summary.wait_p50_s, summary.hit_rate) == (1, 5, None)
+
+
+def test_empty_run_has_no_figures():
+    summary = score([], WINDOW, ONE_SECOND)
+    assert (summary.turns_per_min, summary.wait_max_s, summary.slowdown) == (0, None, None)
+
+
+def test_slowdown_shows_a_starved_program_in_its_quartile():
+    records = [
+        turn(20, program="starved", prompt_tokens=4000),
+        turn(100, 101, 102, program="small", prompt_tokens=10),
+        turn(110, 111, 114, program="small", prompt_tokens=20),
+        turn(159.9, program="just sent", prompt_tokens=200),
+        turn(120, 121, 125, program="middle", prompt_tokens=300),
+    ]
+    summary = score(records, WINDOW, ONE_SECOND)
+    quartiles = [(group.max_context_tokens, group.worst) for group in summary.slowdown_by_quartile]
+    assert quartiles == [(20, 3), (200, 1), (300, 5), (4000, 140)]
+    assert (summary.slowdown.programs, summary.slowdown.p50, summary.slowdown.p95) == (4, 3, 140)
+
+
+def test_fit_recovers_the_costs_behind_its_probes():
+    true = IdleCosts(
+        prefill_base_s=0.02,
+        prefill_token_s=2e-5,
+        prefill_square_s=1.5e-9,
+        prefill_context_s=2e-6,
+        decode_base_s=0.005,
+        decode_context_s=2e-8,
+        probed_tokens=32_800,
+    )
+    probes = [
+        turn(0, true.prefill_s(n, c), true.turn_s(n, c, out), prompt_tokens=n, reusable_tokens=c, output_tokens=out)
+        for size in (2**power for power in range(6, 16))
+        for n, c, out in ((size, size // 2, 1), (size + 32, size, 12))
+    ]
+    assert msgspec.structs.astuple(fit_costs(probes)) == pytest.approx(msgspec.structs.astuple(true), rel=1e-4)
+
+
+def test_fit_of_noise_never_makes_larger_prompts_cheaper():
+    costs = fit_costs([turn(0, 1 / size, 2 / size, prompt_tokens=size) for size in (64, 128, 256)])
+    assert costs.turn_s(100_000, 0, 10) >= costs.turn_s(64, 0, 10) > 0
