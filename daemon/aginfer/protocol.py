@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 PROTOCOL = 1
+SGLANG_VERSION = "1.0.1"
 PROGRAM_HEADER = "x-aginfer-program"
 TOKEN_HEADER = "x-aginfer-token"
 EXIT_CONFIG = 78

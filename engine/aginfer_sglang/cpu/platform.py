@@ -1,0 +1,63 @@
+"""The CPU platform. Its "HBM" and "DRAM" are two pools of ordinary memory, with real copies between them."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from sglang.srt.platforms.cpu import CpuDeviceMixin
+from sglang.srt.platforms.device_mixin import PlatformEnum
+from sglang.srt.platforms.interface import SRTPlatform
+
+from aginfer_sglang.wrap import Hook, around
+
+_DEFAULTS = {
+    "device": "cpu",
+    "dtype": "float32",
+    "attention_backend": "torch_native",
+    "grammar_backend": "none",
+    "sleep_on_idle": True,
+    "hicache_io_backend": "direct",
+    "hicache_mem_layout": "layer_first",
+    "page_size": 16,
+    "max_total_tokens": 16384,
+    # Control messages are read between steps, and a CPU takes a second or two for this many tokens.
+    "chunked_prefill_size": 512,
+}
+
+
+class CpuPlatform(CpuDeviceMixin, SRTPlatform):
+    # SGLang's own CPU platform would call its compiled kernels.
+    _enum = PlatformEnum.OOT
+
+    def get_default_attention_backend(self) -> str:
+        return "torch_native"
+
+    def is_pin_memory_available(self, device: object = None) -> bool:
+        return False
+
+
+def attach() -> None:
+    from sglang.srt.mem_cache.pool_host import base, common, mha
+    from sglang.srt.server_args import ServerArgs
+
+    common.ALLOC_MEMORY_FUNCS["cpu"] = common.alloc_with_pin_memory
+    mha.transfer_kv_direct = _copy_rows
+    # Pinning needs a GPU driver, and a disk read into a buffer that could not be pinned fails with only a log line.
+    base.HostKVCache.pin_memory = property(lambda _pool: False, lambda _pool, _value: None)
+
+    @around(ServerArgs, "add_cli_args")
+    def _(add_cli_args: Hook, parser: argparse.ArgumentParser) -> None:
+        add_cli_args(parser)
+        parser.set_defaults(**_DEFAULTS)
+
+
+def _copy_rows(
+    src_layers: Sequence[torch.Tensor],
+    dst_layers: Sequence[torch.Tensor],
+    src_indices: torch.Tensor,
+    dst_indices: torch.Tensor,
+    **_: Any,
+) -> None:
+    for source, target in zip(src_layers, dst_layers, strict=True):
+        target[dst_indices] = source[src_indices]

@@ -1,0 +1,1 @@
+"""The part of the plugin that runs on the scheduler thread of each rank."""

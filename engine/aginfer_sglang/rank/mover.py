@@ -1,0 +1,241 @@
+"""Migrations. Each is a generator that yields while a copy is in flight, and is resumed once a scheduler step.
+
+The tree changes during a yield, so a job looks again after each one, and frees a source only after a last check
+that its copy exists.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+from aginfer.protocol import ApplyFailedEvent, MigrateReply, Migration, Refusal, Skipped, Tier
+from aginfer_sglang.rank.ledger import Ledger, Node, lineage, span
+from aginfer_sglang.rank.runs import Run, owned_runs, tiers_of
+from aginfer_sglang.rank.tiers import Tiers, is_copying
+
+
+class _Refused(Exception):
+    def __init__(self, reason: Refusal) -> None:
+        self.reason = reason
+
+
+@dataclass(eq=False)
+class Job:
+    batch_id: str | int
+    action: Migration
+    last: Node
+    target: set[Tier]
+    steps: Iterator[None] = field(init=False)
+    done: bool = False
+
+    @property
+    def nodes(self) -> list[Node]:
+        return span(self.last, self.action.tokens)
+
+
+def is_moving(node: Node) -> bool:
+    return node.tag.job is not None and not node.tag.job.done
+
+
+class Mover:
+    def __init__(self, tiers: Tiers, ledger: Ledger) -> None:
+        self._tiers = tiers
+        self._ledger = ledger
+        self._jobs: list[Job] = []
+        self._failures: list[ApplyFailedEvent] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._jobs)
+
+    def start(self, batch_id: str | int, actions: list[Migration]) -> MigrateReply:
+        """Start each action in turn. A batch can take a whole path down if it lists the leaf first."""
+        runs = {run.hash: run for run in owned_runs(self._ledger)}
+        reply = MigrateReply([], [])
+        for action in actions:
+            if reason := self._start(batch_id, action, runs.get(action.hash)):
+                reply.skipped.append(Skipped(action.hash, reason))
+            else:
+                reply.applied.append(action.hash)
+        return reply
+
+    def advance(self) -> None:
+        for job in self._jobs:
+            if reason := self._step(job):
+                self._failures.append(ApplyFailedEvent(job.batch_id, job.action.rank, job.action.hash, reason))
+        self._jobs = [job for job in self._jobs if not job.done]
+
+    def take_failures(self) -> list[ApplyFailedEvent]:
+        failures, self._failures = self._failures, []
+        return failures
+
+    def _start(self, batch_id: str | int, action: Migration, run: Run | None) -> Refusal | None:
+        if run is None:
+            return "unknown"
+        add, remove, now = set(action.add_tiers), set(action.remove_tiers), set(tiers_of(run.nodes[0]))
+        if "disk" in add and not self._tiers.has_disk:
+            return "no_such_tier"
+        if run.tokens != action.tokens or not run.nodes[0].tag.claims or (remove and not remove & now):
+            return "stale"
+        if any(is_moving(node) or is_copying(node) for node in run.nodes):
+            return "locked"
+        job = Job(batch_id, action, run.nodes[0], (now | add) - remove)
+        job.steps = self._migrate(job)
+        for node in job.nodes:
+            node.tag.job = job
+        reason = self._step(job)
+        if not job.done:
+            self._jobs.append(job)
+        return reason
+
+    def _step(self, job: Job) -> Refusal | None:
+        try:
+            next(job.steps)
+        except StopIteration:
+            job.done = True
+        except _Refused as refusal:
+            job.done = True
+            return refusal.reason
+        return None
+
+    def _migrate(self, job: Job) -> Iterator[None]:
+        add, remove = job.action.add_tiers, job.action.remove_tiers
+        if remove:
+            self._check_removable(job)
+        if not job.last.tag.in_tree and job.target & {"hbm", "dram"}:
+            yield from self._read_from_disk(job)
+        if "hbm" in add:
+            self._copy_to_hbm(job)
+        if job.last.tag.in_tree and ("dram" in add or "disk" in add):
+            yield from self._copy_to_dram(job)
+            if "disk" in add:
+                yield from self._copy_to_disk(job)
+        if remove:
+            while any(is_moving(child) for child in self._branches(job)):
+                yield
+            self._remove(job)
+
+    def _read_from_disk(self, job: Job) -> Iterator[None]:
+        ghosts = list(takewhile(lambda node: not node.tag.in_tree, lineage(job.last)))
+        tokens = sum(len(ghost.key) for ghost in ghosts)
+        if tokens < self._tiers.shortest_disk_read_tokens:
+            raise _Refused("too_short")
+        self._clear_dram(tokens)
+        handle = self._tiers.start_read_from_disk(ghosts)
+        started = self._tiers.is_reading(handle)
+        while self._tiers.is_reading(handle):
+            yield
+        self._tiers.end_read(handle)
+        if not started:
+            raise _Refused("locked")
+        if unread := [ghost for ghost in ghosts if ghost.tag.claims]:
+            # The store has lost a page, and what lies below it is out of reach.
+            self._ledger.forget(unread[-1])
+            raise _Refused("copy_failed")
+        run = next((run for run in owned_runs(self._ledger) if run.hash == job.action.hash), None)
+        if run is not None:
+            job.last = run.nodes[0]
+        elif job.action.remove_tiers or "hbm" in job.target:
+            raise _Refused("stale")
+
+    def _copy_to_hbm(self, job: Job) -> None:
+        tokens = sum(len(node.key) for node in takewhile(lambda node: node.evicted, lineage(job.last)))
+        if not tokens:
+            return
+        if tokens > self._tiers.hbm_capacity_tokens - self._owned_tokens("hbm") or not self._tiers.clear_hbm(tokens):
+            raise _Refused("tier_full")
+        self._tiers.copy_to_hbm(job.last)
+        if job.last.evicted:
+            raise _Refused("copy_failed")
+
+    def _copy_to_dram(self, job: Job) -> Iterator[None]:
+        # Clearing room can take this unit's own second copies, which then need room too.
+        while nodes := [node for node in job.nodes if not node.backuped]:
+            tokens = sum(len(node.key) for node in nodes)
+            if tokens <= self._tiers.free_dram_tokens:
+                self._tiers.start_copy_to_dram(nodes)
+                break
+            self._clear_dram(tokens)
+        while any(node.write_through_pending_id is not None for node in job.nodes):
+            yield
+
+    def _copy_to_disk(self, job: Job) -> Iterator[None]:
+        # Even pages believed to be there are written, since the store evicts without telling anyone.
+        nodes = [node for node in job.nodes if node.tag.in_tree and not is_copying(node)]
+        for node in nodes:
+            node.tag.on_disk = False
+            node.tag.touch()
+        self._tiers.start_copy_to_disk(nodes)
+        while any(is_copying(node) for node in job.nodes):
+            yield
+        if not all(node.tag.on_disk for node in job.nodes):
+            raise _Refused("copy_failed")
+
+    def _clear_dram(self, tokens: int) -> None:
+        if tokens <= self._tiers.free_dram_tokens:
+            return
+        room = self._tiers.dram_capacity_tokens - self._owned_tokens("dram", unless_in="hbm")
+        if tokens > room or not self._tiers.clear_dram(tokens):
+            raise _Refused("tier_full")
+
+    def _owned_tokens(self, tier: Tier, unless_in: Tier | None = None) -> int:
+        return sum(run.tokens for run in owned_runs(self._ledger) if tier in run.tiers and unless_in not in run.tiers)
+
+    def _branches(self, job: Job) -> list[Node]:
+        """The nodes that hang directly off the unit."""
+        nodes = job.nodes
+        inside = set(nodes)
+        children = (child for node in nodes for child in (*node.children.values(), *node.tag.ghosts.values()))
+        return [child for child in children if child not in inside]
+
+    def _check_removable(self, job: Job) -> list[Node]:
+        """Refuse unless the unit can go. Returns the unowned nodes that must go first, leaves first."""
+        if "hbm" in job.target:
+            return []
+        if self._tiers.is_pinned_by_request(job.nodes[-1]):
+            raise _Refused("locked")
+        unowned, pending = [], self._branches(job)
+        while pending:
+            node = pending.pop()
+            if not node.tag.claims:
+                if is_copying(node):
+                    raise _Refused("locked")
+                unowned.append(node)
+                pending += node.children.values()
+            elif not is_moving(node) and not _can_hang_below(node, job.target):
+                raise _Refused("not_leaf")
+        return unowned[::-1]
+
+    def _remove(self, job: Job) -> None:
+        nodes, target, tiers = job.nodes, job.target, self._tiers
+        if not job.last.tag.claims:
+            raise _Refused("stale")
+        unowned = self._check_removable(job)
+        # A write to disk reads the DRAM copy, so it stands only in the way of removing that or its own result.
+        if set(job.action.remove_tiers) != {"hbm"} and any(is_copying(node) for node in nodes):
+            raise _Refused("locked")
+        fastest = next((tier for tier in ("hbm", "dram", "disk") if tier in target), None)
+        if fastest and not all(fastest in tiers_of(node) for node in nodes):
+            raise _Refused("copy_failed")
+
+        if "disk" in job.action.remove_tiers and tiers.has_disk:
+            for node in nodes:
+                tiers.erase_from_disk(node)
+        for node in unowned + nodes:
+            if not node.tag.in_tree:
+                continue
+            if "hbm" not in target and "dram" not in target:
+                tiers.leave_tree(node)
+            elif "hbm" not in target and not node.evicted:
+                tiers.leave_hbm(node)
+            elif "dram" in job.action.remove_tiers and node.backuped:
+                tiers.drop_dram_copy(node)
+        if not target:
+            self._ledger.forget(nodes[-1])
+
+
+def _can_hang_below(child: Node, parent_tiers: set[Tier]) -> bool:
+    """A path may only get slower towards its leaf."""
+    if not child.tag.in_tree:
+        return bool(parent_tiers)
+    return bool(child.evicted) and "dram" in parent_tiers

@@ -1,0 +1,38 @@
+"""The eviction order, in HBM and DRAM alike: lowest first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from aginfer_sglang.rank.ledger import Node
+
+if TYPE_CHECKING:
+    from aginfer_sglang.messages import Standing
+
+_IDLE, _PAUSED, _QUEUED = range(3)
+_UNHINTED = (_IDLE, 0.0)
+
+
+class HintedOrder:
+    """An SGLang eviction strategy that goes by hints, and breaks ties by the stock one."""
+
+    def __init__(self, stock: Any) -> None:
+        self._stock = stock
+        self._queued: set[str | None] = set()
+        self.standings: dict[str, Standing] = {}
+        self.queued_programs: Callable[[], set[str | None]] = set
+
+    def begin_walk(self) -> None:
+        # A request can reach the queue before the hint that announces it.
+        self._queued = self.queued_programs() if self.standings else set()
+
+    def get_priority(self, node: Node) -> tuple[tuple[int, float], Any]:
+        best = max((self._worth(claim.program) for claim in node.tag.claims), default=_UNHINTED)
+        return best, self._stock.get_priority(node)
+
+    def _worth(self, program: str) -> tuple[int, float]:
+        standing = self.standings.get(program)
+        if standing is None:
+            return _UNHINTED
+        return _QUEUED if program in self._queued else _PAUSED if standing.paused else _IDLE, standing.value

@@ -1,0 +1,96 @@
+"""Every point at which the plugin attaches to SGLang."""
+
+import argparse
+import os
+from typing import Any
+
+from sglang.srt.managers import io_struct
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
+from sglang.srt.managers.tokenizer_manager import TokenizerManager
+from sglang.srt.mem_cache import registry
+from sglang.srt.mem_cache.unified_cache.tree_core_registry import register_tree_core_backend
+from sglang.srt.server_args import ServerArgs
+from sglang.srt.utils.common import TypeBasedDispatcher
+
+from aginfer.protocol import PROGRAM_HEADER
+from aginfer_sglang import support
+from aginfer_sglang.messages import ControlReq, ControlReqOutput, label_request
+from aginfer_sglang.rank.agent import RankAgent
+from aginfer_sglang.rank.cache import OwnedCache, OwnedTreeCore
+from aginfer_sglang.wrap import Hook, around
+
+_DEFAULTS = {
+    "enable_hierarchical_cache": True,
+    "hicache_write_policy": "write_back",
+    "hicache_host_memory_mode": "cache",
+    "schedule_policy": "fcfs",
+    "enable_cache_report": True,
+    "page_size": 64,
+}
+
+
+def attach() -> None:
+    os.environ.setdefault("SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE", "16G")
+    io_struct.hook_custom_types(ControlReq, ControlReqOutput)
+    _attach_to_options()
+    _attach_to_scheduler()
+    _attach_to_server()
+
+
+def _attach_to_options() -> None:
+    @around(ServerArgs, "add_cli_args")
+    def _(add_cli_args: Hook, parser: argparse.ArgumentParser) -> None:
+        add_cli_args(parser)
+        # A default already set, as by the CPU platform, stands.
+        parser.set_defaults(**(_DEFAULTS | parser._defaults))
+
+    @around(ServerArgs, "from_cli_args")
+    def _(from_cli_args: Hook, options: argparse.Namespace) -> Any:
+        support.check_options(options)
+        return from_cli_args(options)
+
+
+def _attach_to_scheduler() -> None:
+    register_tree_core_backend("aginfer", OwnedTreeCore)
+
+    @around(registry, "default_radix_cache_factory")
+    def _(_stock_factory: Hook, context: Any) -> Any:
+        # Again, since SGLang resolves some options by the model, and its Python API has no command line.
+        support.check_options(context.server_args)
+        if kind := support.unsupported_model(context):
+            raise ValueError(f"aginfer: {kind} are not supported")
+        context.params.tree_core_backend = "aginfer"
+        return registry.create_unified_radix_cache(context, cache_class=OwnedCache)
+
+    @around(Scheduler, "init_request_dispatcher")
+    def _(init_request_dispatcher: Hook, scheduler: Any) -> None:
+        init_request_dispatcher(scheduler)
+        scheduler._request_dispatcher += TypeBasedDispatcher([(ControlReq, RankAgent(scheduler).handle)])
+
+    @around(SchedulerWeightUpdaterManager, "flush_cache_after_weight_update")
+    def _(flush_after_update: Hook, updater: Any, *args: Any, **kwargs: Any) -> Any:
+        outcome = flush_after_update(updater, *args, **kwargs)
+        updater.scheduler.tree_cache.retire_old_weights()
+        return outcome
+
+
+def _attach_to_server() -> None:
+    @around(TokenizerManager, "init_communicators")
+    def _(init_communicators: Hook, manager: Any) -> None:
+        from sglang.srt.entrypoints.http_server import app
+
+        from aginfer_sglang.server.link import Link
+        from aginfer_sglang.server.routes import mount
+
+        init_communicators(manager)
+        manager.aginfer_control = mount(app, Link(manager))
+
+    @around(TokenizerManager, "generate_request")
+    def _(generate_request: Hook, manager: Any, obj: Any, request: Any = None) -> Any:
+        program = request.headers.get(PROGRAM_HEADER) if request is not None else None
+        if program and isinstance(obj, io_struct.GenerateReqInput):
+            label_request(obj, program)
+            if obj.routed_dp_rank is None:
+                obj.routed_dp_rank = manager.aginfer_control.placement.rank_of(program)
+        return generate_request(manager, obj, request)

@@ -1,0 +1,26 @@
+"""Keeps each program on one data-parallel rank, where its KV is."""
+
+from aginfer_sglang.rank.ledger import MAX_PROGRAMS
+
+
+class Placement:
+    def __init__(self, ranks: int) -> None:
+        self._rank_of: dict[str, int] = {}
+        self._programs = [0] * ranks
+
+    def rank_of(self, program: str) -> int | None:
+        """None where there is no choice. A new program goes to the rank that has the fewest."""
+        if len(self._programs) == 1:
+            return None
+        rank = self._rank_of.pop(program, None)
+        if rank is None:
+            rank = self._programs.index(min(self._programs))
+            self._programs[rank] += 1
+        self._rank_of[program] = rank
+        if len(self._rank_of) > MAX_PROGRAMS:
+            self.forget(next(iter(self._rank_of)))
+        return rank
+
+    def forget(self, program: str) -> None:
+        if (rank := self._rank_of.pop(program, None)) is not None:
+            self._programs[rank] -= 1
