@@ -1,0 +1,3 @@
+from aginfer.cli import main
+
+main(prog_name="aginfer")

@@ -1,0 +1,107 @@
+"""The flags of the long-running commands. Each has a variable: --max-wait-s is AGINFER_MAX_WAIT_S."""
+
+import math
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+import httpx
+
+from aginfer.launch.engine import DEFAULT_MODEL
+from aginfer.protocol import DEFAULT_THRESHOLDS, EXIT_CONFIG
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class ServiceCommand(click.Command):
+    """A bad setting exits with the status that stops a supervisor from restarting."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            error.exit_code = EXIT_CONFIG  # type: ignore[misc]
+            raise
+
+
+class _Number(click.FloatRange):
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        number: float = super().convert(value, param, ctx)
+        if not math.isfinite(number):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number
+
+
+def http_url(text: str) -> str:
+    try:
+        url = httpx.URL(text)
+    except httpx.InvalidURL as error:
+        raise ValueError(str(error)) from None
+    if url.scheme not in ("http", "https") or not url.host:
+        raise ValueError(f"{text!r} is not a URL such as http://127.0.0.1:30000")
+    return text
+
+
+def _secret(text: str) -> str:
+    if not (text.isascii() and text.isprintable()):
+        raise click.BadParameter("it must be printable ASCII, with no line break at its end")
+    return text.strip()
+
+
+def variable(flag: str) -> str:
+    return "AGINFER_" + flag.removeprefix("--").removeprefix("aginfer-").replace("-", "_").upper()
+
+
+def option(flag: str, kind: Any, default: object, about: str, **extra: Any) -> Callable[[F], F]:
+    if default is not None:
+        extra["default"] = default
+    return click.option(flag, type=kind, help=about, envvar=variable(flag), show_envvar=True, **extra)
+
+
+def _together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    def apply(command: F) -> F:
+        for add in reversed(options):
+            command = add(command)
+        return command
+
+    return apply
+
+
+PORT = click.IntRange(1, 65535)
+_COUNT = click.IntRange(min=1)
+_AMOUNT = _Number(min=0)
+_FOLDER = click.Path(file_okay=False, path_type=Path)
+
+daemon_options = _together(
+    option("--host", str, "127.0.0.1", "The address to listen on."),
+    option("--port", PORT, 8300, "The port for agents."),
+    option("--mode", click.Choice(["active", "observe"]), "active", "`observe` relays and reports, and no more."),
+    option("--max-wait-s", _AMOUNT, 240.0, "The longest that a request is held. Keep it under clients' timeouts."),
+    option("--program-idle-s", _Number(min=0, min_open=True), 3600.0, "A program idle for this long has ended."),
+    option("--theta-lo", _AMOUNT, DEFAULT_THRESHOLDS.theta_lo, "Migrations bring a tier down to this share."),
+    option("--theta-hi", _AMOUNT, DEFAULT_THRESHOLDS.theta_hi, "Migrations start above this share."),
+    option("--theta-crit", _AMOUNT, DEFAULT_THRESHOLDS.theta_crit, "Cold turns wait while more of HBM is locked."),
+    option("--migrate-freshness-ms", _AMOUNT, 30000.0, "An older migration is dropped unsent. 0 turns this off."),
+    option("--sustained-escalate-fails", _COUNT, 100, "The daemon exits after this many failures in a row..."),
+    option("--sustained-escalate-age-s", _AMOUNT, 300.0, "...if undelivered work is also this old."),
+    option("--dump-dir", _FOLDER, Path(tempfile.gettempdir()), "Where it then leaves a dump."),
+    option("--drain-s", _AMOUNT, 20.0, "On SIGTERM, how long replies in flight may go on."),
+    option("--max-programs", _COUNT, 10000, "Past this, the longest-idle program is ended."),
+    option("--max-held", _COUNT, 4096, "Past this many held requests, a cold one gets 429."),
+    option("--max-held-mib", _COUNT, 2048, "The same, for the size of their bodies."),
+    option("--log-level", click.Choice(["debug", "info", "warning", "error"]), "info", "The least that is logged."),
+    option("--token", _secret, None, "Guards /aginfer/ on both sides. Prefer the variable.", metavar="TEXT"),
+    option("--engine-api-key", _secret, None, "SGLang's --api-key, if it has one.", metavar="TEXT"),
+)
+
+engine_options = _together(
+    option("--model", str, DEFAULT_MODEL, "A Hugging Face name or a folder."),
+    option("--device", click.Choice(["auto", "gpu", "cpu"]), "auto", "`auto` takes a GPU where there is one."),
+    option("--disk-gb", _AMOUNT, None, "The size of the disk tier, or 0 for none.  [default: 2 on a CPU, else 0]"),
+    option("--disk-dir", _FOLDER, None, "Its folder.  [default: ~/.cache/aginfer/kv]"),
+    click.argument("sglang_flags", nargs=-1, type=click.UNPROCESSED, metavar="[-- SGLANG_FLAGS]"),
+)

@@ -1,0 +1,1 @@
+"""The running daemon: its control loop, routes and life cycle."""

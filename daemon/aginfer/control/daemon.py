@@ -1,0 +1,139 @@
+"""Puts the daemon together, runs it, and ends it. It stores nothing, so any exit is safe."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import Iterator
+
+import httpx
+import structlog
+import uvicorn
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from aginfer.control.health import Health
+from aginfer.control.loop import ControlLoop
+from aginfer.control.reader import StateReader
+from aginfer.control.routes import ControlRoutes
+from aginfer.control.settings import Settings
+from aginfer.errors import DeploymentError
+from aginfer.launch.host import listen
+from aginfer.outbound.queue import IntentQueue
+from aginfer.outbound.sender import Sender
+from aginfer.policy.policy import Policy
+from aginfer.policy.settings import PolicySettings
+from aginfer.programs.tracker import Tracker
+from aginfer.protocol import TOKEN_HEADER, Thresholds
+from aginfer.proxy.errors import render_error
+from aginfer.proxy.relay import Relay
+from aginfer.proxy.routes import Proxy
+from aginfer.telemetry.dump import write_dump
+from aginfer.telemetry.gauges import Gauges
+from aginfer.telemetry.metrics import Metrics
+
+log = structlog.get_logger()
+
+_FUSE_INTERVAL_S = 0.25
+_FAULT_DRAIN_S = 2.0
+_KEEP_ALIVE_S = 75
+"""Longer than clients keep theirs, so that they are the ones to close."""
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """The daemon takes signals itself, since held requests must be answered before the drain can end."""
+        yield
+
+
+class Daemon:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        try:
+            thresholds = Thresholds(settings.theta_lo, settings.theta_hi, settings.theta_crit)
+        except ValueError as error:
+            raise DeploymentError(str(error)) from None
+        metrics = Metrics()
+        self._client = _control_client(settings)
+        self._reader = StateReader(self._client, metrics)
+        self._queue = IntentQueue(settings.migrate_freshness_ms / 1000)
+        self._sender = Sender(self._queue, self._client, metrics, self._reader.wake)
+        self._health = Health(settings, self._reader, self._queue, self._sender)
+        tracker = Tracker(settings.program_idle_s, settings.max_programs)
+        policy = Policy(PolicySettings(settings.max_wait_s, thresholds))
+        self._loop = ControlLoop(tracker, policy, self._reader, self._queue, self._sender, metrics)
+        self._loop.mode = settings.mode
+        self._relay = Relay(settings.engine_url)
+        self._proxy = Proxy(self._loop, self._relay, metrics, settings.max_held, settings.max_held_mib << 20)
+        metrics.registry.register(Gauges(self._loop, self._reader, self._queue, self._sender))
+
+        control = ControlRoutes(settings.token, self._loop, self._reader, self._health, metrics)
+        app = Starlette(
+            routes=[*self._proxy.routes(), *control.routes()],
+            exception_handlers={HTTPException: render_error, ClientDisconnect: render_error},
+        )
+        config = uvicorn.Config(
+            app, lifespan="off", ws="none", log_config=None, access_log=False, server_header=False, backlog=4096
+        )
+        config.timeout_keep_alive = _KEEP_ALIVE_S
+        self._server = _Server(config)
+        self._status = 0
+
+    async def run(self) -> int:
+        """Returns the exit status, or raises DeploymentError."""
+        listener = listen(self._settings.host, self._settings.port)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._stop, 0, self._settings.drain_s)
+        log.info("daemon_started", host=self._settings.host, port=self._settings.port, mode=self._settings.mode)
+        async with self._client, self._relay:
+            reading = self._reader.run(self._loop.on_view, lambda error: self._sender.count_failure("state", error))
+            tasks = [asyncio.create_task(job) for job in (reading, self._loop.run(), self._sender.run(), self._fuse())]
+            for task in tasks:
+                task.add_done_callback(self._on_task_done)
+            await self._server.serve([listener])
+            for task in tasks:
+                task.cancel()
+            results = await asyncio.gather(*tasks, return_exceptions=True)
+        for result in results:
+            if isinstance(result, DeploymentError):
+                raise result
+        return self._status
+
+    async def _fuse(self) -> None:
+        while not self._health.failure_is_sustained:
+            await asyncio.sleep(_FUSE_INTERVAL_S)
+        counters = self._health.report()
+        log.critical("sglang_sustained_unreachable", **counters)
+        write_dump(self._settings, counters, self._queue, self._sender)
+
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
+        """No background task may end while the daemon serves."""
+        if task.cancelled():
+            return
+        if (error := task.exception()) and not isinstance(error, DeploymentError):
+            log.critical("background_task_crashed", exc_info=error)
+        self._stop(1, min(_FAULT_DRAIN_S, self._settings.drain_s))
+
+    def _stop(self, status: int, drain_s: float) -> None:
+        if self._server.should_exit:
+            return
+        log.info("daemon_stopping", drain_s=drain_s)
+        self._status = status
+        self._proxy.draining = True
+        self._loop.dismiss_held("draining")
+        self._server.config.timeout_graceful_shutdown = drain_s  # type: ignore[assignment]
+        self._server.should_exit = True
+
+
+def _control_client(settings: Settings) -> httpx.AsyncClient:
+    headers = {"content-type": "application/json"}
+    if settings.token:
+        headers[TOKEN_HEADER] = settings.token
+    if settings.engine_api_key:
+        headers["authorization"] = f"Bearer {settings.engine_api_key}"
+    # SGLang closes a connection that idles for 5 s, so ours must expire first.
+    limits = httpx.Limits(keepalive_expiry=2.0)
+    return httpx.AsyncClient(
+        base_url=settings.engine_url, headers=headers, timeout=None, limits=limits, trust_env=False
+    )

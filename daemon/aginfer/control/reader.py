@@ -1,0 +1,96 @@
+"""Keeps a fresh reading of the engine's state."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+
+import httpx
+import msgspec
+import structlog
+
+from aginfer.errors import DeploymentError
+from aginfer.policy.view import EngineView
+from aginfer.protocol import PROTOCOL, EngineState
+from aginfer.telemetry.metrics import Metrics
+
+log = structlog.get_logger()
+
+_INTERVAL_S = 0.25
+_SHORTEST_GAP_S = 0.02
+_STALE_AFTER_S = 15.0
+"""The engine answers between scheduler steps, and a step of a long prefill can take seconds."""
+
+
+class _Mismatch(Exception):
+    """What answered is not an engine that this daemon can work with."""
+
+
+class _Versioned(msgspec.Struct):
+    protocol: object
+
+
+class StateReader:
+    def __init__(self, client: httpx.AsyncClient, metrics: Metrics) -> None:
+        self._client = client
+        self._metrics = metrics
+        self._wake = asyncio.Event()
+        self._view: EngineView | None = None
+        self._trouble: str | None = None
+        self.last_body: bytes | None = None
+
+    def fresh_view(self, now: float) -> EngineView | None:
+        return self._view if self._view and now - self._view.read_at < _STALE_AFTER_S else None
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    async def run(self, on_view: Callable[[EngineView, bool], None], on_mismatch: Callable[[str], None]) -> None:
+        """`on_view` is also told whether the engine may have lost what it was sent."""
+        while True:
+            self._wake.clear()
+            earlier = self.fresh_view(time.monotonic())
+            try:
+                self._view = view = await self._read()
+            except _Mismatch as mismatch:
+                if self.last_body is None:
+                    raise DeploymentError(f"the engine at {self._client.base_url} {mismatch}") from None
+                self._lose(f"the engine {mismatch}")
+                on_mismatch(str(mismatch))
+            except httpx.HTTPError as error:
+                self._lose(type(error).__name__)
+            else:
+                is_new = earlier is None or earlier.state.epoch != view.state.epoch
+                if is_new:
+                    log.info("engine_contact", epoch=view.state.epoch, capacity_tokens=view.capacity_tokens)
+                self._trouble = None
+                on_view(view, is_new)
+            await asyncio.sleep(_SHORTEST_GAP_S)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_INTERVAL_S - _SHORTEST_GAP_S):
+                    await self._wake.wait()
+
+    def _lose(self, trouble: str) -> None:
+        if trouble != self._trouble:
+            log.warning("engine_state_unavailable", cause=trouble)
+        self._view, self._trouble = None, trouble
+
+    async def _read(self) -> EngineView:
+        asked_at = time.monotonic()
+        reply = await self._client.get("/aginfer/state", timeout=_STALE_AFTER_S)
+        if reply.status_code in (404, 405):
+            raise _Mismatch("has no aginfer plugin: start it with `aginfer engine`, or with AGINFER_NOTIFY_URL set")
+        if reply.status_code in (401, 403):
+            raise _Mismatch("refuses the token: give both sides the same AGINFER_TOKEN, and check --engine-api-key")
+        reply.raise_for_status()
+        try:
+            if (protocol := msgspec.json.decode(reply.content, type=_Versioned).protocol) != PROTOCOL:
+                raise _Mismatch(
+                    f"speaks protocol {protocol!r}, and this daemon {PROTOCOL}: install one release on both"
+                )
+            view = EngineView(msgspec.json.decode(reply.content, type=EngineState), asked_at)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise _Mismatch(f"answers /aginfer/state with something else: {error}") from None
+        self.last_body = reply.content
+        self._metrics.state_read_seconds.observe(time.monotonic() - asked_at)
+        return view

@@ -1,0 +1,145 @@
+"""The daemon's own routes: probes, metrics, and control under /aginfer/."""
+
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import msgspec
+import structlog
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from aginfer.control.health import Health
+from aginfer.control.loop import ControlLoop
+from aginfer.control.reader import StateReader
+from aginfer.control.settings import Mode
+from aginfer.programs.model import Program
+from aginfer.protocol import TOKEN_HEADER, ApplyFailedEvent, Event, Thresholds, control_denial
+from aginfer.proxy.errors import json_response
+from aginfer.proxy.identity import canonical_id
+from aginfer.proxy.request import read_body
+from aginfer.telemetry.metrics import Metrics
+
+log = structlog.get_logger()
+Handler = Callable[[Request], Awaitable[Response]]
+T = TypeVar("T")
+
+_MAX_BODY_BYTES = 1 << 20
+
+
+class _ModeBody(msgspec.Struct):
+    mode: Mode
+
+
+class ControlRoutes:
+    def __init__(
+        self, token: str | None, loop: ControlLoop, reader: StateReader, health: Health, metrics: Metrics
+    ) -> None:
+        self._token = token
+        self._loop = loop
+        self._reader = reader
+        self._health = health
+        self._metrics = metrics
+
+    def routes(self) -> list[Route]:
+        guarded: list[tuple[str, list[str], Handler]] = [
+            ("event", ["POST"], self._event),
+            ("state", ["GET"], self._state),
+            ("thresholds", ["GET", "PUT"], self._thresholds),
+            ("mode", ["GET", "PUT"], self._mode),
+            ("programs", ["GET"], self._programs),
+            ("programs/{id:path}", ["DELETE"], self._end_program),
+            ("abort_held", ["POST"], self._abort_held),
+        ]
+        return [
+            Route("/health", self._health_probe),
+            Route("/ready", self._ready_probe),
+            Route("/metrics", self._metrics_page),
+            *(Route(f"/aginfer/{path}", self._guard(handler), methods=methods) for path, methods, handler in guarded),
+        ]
+
+    def _guard(self, handler: Handler) -> Handler:
+        async def guarded(request: Request) -> Response:
+            peer = request.client.host if request.client else None
+            if denial := control_denial(self._token, request.headers.get(TOKEN_HEADER), peer):
+                raise HTTPException(401, denial)
+            return await handler(request)
+
+        return guarded
+
+    async def _health_probe(self, _: Request) -> Response:
+        return json_response(self._health.report())
+
+    async def _ready_probe(self, _: Request) -> Response:
+        ready = self._health.engine_ready
+        return json_response({"ready": ready}, 200 if ready else 503)
+
+    async def _metrics_page(self, _: Request) -> Response:
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def _event(self, request: Request) -> Response:
+        event: Event = await _decode(request, Event)  # type: ignore[arg-type]
+        if isinstance(event, ApplyFailedEvent):
+            self._metrics.migrations.labels("failed", event.reason).inc()
+        self._metrics.webhook_events.labels(event.__struct_config__.tag).inc()
+        self._reader.wake()
+        return json_response({})
+
+    async def _state(self, _: Request) -> Response:
+        if self._reader.last_body is None:
+            raise HTTPException(503, "the engine has not answered yet")
+        return Response(self._reader.last_body, media_type="application/json")
+
+    async def _thresholds(self, request: Request) -> Response:
+        if request.method == "PUT":
+            self._loop.set_thresholds(await _decode(request, Thresholds))
+            log.info("thresholds_replaced", **msgspec.structs.asdict(self._loop.thresholds))
+        return json_response(self._loop.thresholds)
+
+    async def _mode(self, request: Request) -> Response:
+        if request.method == "PUT":
+            self._loop.mode = (await _decode(request, _ModeBody)).mode
+            self._loop.wake()
+            log.info("mode_changed", mode=self._loop.mode)
+        return json_response(_ModeBody(self._loop.mode))
+
+    async def _programs(self, _: Request) -> Response:
+        now = time.monotonic()
+        return json_response({"programs": [self._describe(p, now) for p in self._loop.tracker.programs.values()]})
+
+    def _describe(self, program: Program, now: float) -> dict[str, object]:
+        view, held = self._reader.fresh_view(now), program.state == "paused"
+        return {
+            "id": program.id,
+            "state": program.state,
+            "parent": program.parent,
+            "turns": program.served_turns,
+            "open_requests": len(program.turns),
+            "tokens": program.tokens,
+            "cached_tokens": view.cached_tokens(program) if view else None,
+            "idle_s": None if program.turns else round(now - program.idle_since, 3),
+            "held_s": round(now - program.turns[0].arrived_at, 3) if held else None,
+            "held_for": self._loop.obstacle if held else None,
+            "note": "its latest turn changed the start of its prompt, which defeats the cache"
+            if program.rewrites
+            else None,
+        }
+
+    async def _end_program(self, request: Request) -> Response:
+        program_id = canonical_id(request.path_params["id"])
+        if not self._loop.end_program(program_id):
+            raise HTTPException(404, "no such program")
+        return json_response({"ended": program_id})
+
+    async def _abort_held(self, _: Request) -> Response:
+        return json_response({"aborted": self._loop.dismiss_held("aborted")})
+
+
+async def _decode(request: Request, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(await read_body(request, _MAX_BODY_BYTES), type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise HTTPException(400, str(error)) from None

@@ -1,0 +1,31 @@
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+Mode = Literal["active", "observe"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The daemon's flags. `aginfer daemon --help` says what each does."""
+
+    engine_url: str
+    host: str
+    port: int
+    mode: Mode
+    max_wait_s: float
+    program_idle_s: float
+    theta_lo: float
+    theta_hi: float
+    theta_crit: float
+    migrate_freshness_ms: float
+    sustained_escalate_fails: int
+    sustained_escalate_age_s: float
+    dump_dir: Path
+    drain_s: float
+    max_programs: int
+    max_held: int
+    max_held_mib: int
+    log_level: str
+    token: str | None = field(repr=False)
+    engine_api_key: str | None = field(repr=False)

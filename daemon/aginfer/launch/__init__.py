@@ -1,0 +1,1 @@
+"""Starting the engine, and keeping it and the daemon running."""

@@ -1,0 +1,44 @@
+"""The command line and environment that start patched SGLang."""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from aginfer.errors import DeploymentError
+from aginfer.launch import host
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_CPU_DISK_GB = 2.0
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    model: str
+    host: str
+    port: int
+    notify_url: str
+    device: str
+    disk_gb: float | None
+    disk_dir: Path | None
+    sglang_flags: tuple[str, ...]
+
+
+def engine_command(options: EngineOptions) -> tuple[list[str], dict[str, str]]:
+    gpu = options.device == "gpu" or (options.device == "auto" and host.has_gpu())
+    if not host.has_sglang():
+        raise DeploymentError(f"SGLang is not installed. Install it with:\n\n    {host.install_command(gpu=gpu)}\n")
+    env = os.environ | {"AGINFER_NOTIFY_URL": options.notify_url, "PATH": host.search_path()}
+    if not gpu:
+        env["SGLANG_PLATFORM"] = "aginfer_cpu"
+    flags = ["--host", options.host, "--port", str(options.port)]
+
+    disk_gb = options.disk_gb if options.disk_gb is not None else 0 if gpu else _CPU_DISK_GB
+    if disk_gb and (missing := host.missing_for_disk_tier()):
+        print(f"aginfer: serving two tiers, since the disk tier needs {' and '.join(missing)}", file=sys.stderr)
+    elif disk_gb:
+        cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        env["SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"] = str(options.disk_dir or cache_home / "aginfer" / "kv")
+        env["SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE"] = str(int(disk_gb * 1e9))
+        flags += ["--hicache-storage-backend", "file", "--hicache-storage-prefetch-policy", "wait_complete"]
+    return [sys.executable, "-m", "aginfer_sglang", options.model, *flags, *options.sglang_flags], env

@@ -1,0 +1,100 @@
+"""`aginfer serve`: runs the engine and the daemon, restarts a dead one, and leaves neither behind."""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import signal
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import httpx
+import structlog
+
+from aginfer.protocol import EXIT_CONFIG
+
+log = structlog.get_logger()
+
+_FIRST_BACK_OFF_S = 0.5
+_LONGEST_BACK_OFF_S = 30.0
+_STEADY_AFTER_S = 60.0
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True)
+class Child:
+    name: str
+    command: Sequence[str]
+    env: Mapping[str, str]
+    probe_url: str
+    """Answers 200 once the child has started."""
+    grace_s: float
+
+
+async def supervise(engine: Child, daemon: Child, on_ready_url: str) -> int:
+    """Returns 0 after a signal, or the status of a child that is not worth restarting."""
+    signalled = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    # In this order, so that the daemon drains while its engine still serves.
+    keepers = [asyncio.create_task(_keep(child)) for child in (daemon, engine)]
+    announcement = asyncio.create_task(_announce(on_ready_url))
+    done, _ = await asyncio.wait([asyncio.create_task(signalled.wait()), *keepers], return_when=asyncio.FIRST_COMPLETED)
+    for task in (announcement, *keepers):
+        task.cancel()
+        await asyncio.wait([task])
+    return 0 if signalled.is_set() else done.pop().result()
+
+
+async def _announce(url: str) -> None:
+    await _until_up(f"{url}/ready")
+    log.info("serving", url=url)
+
+
+async def _keep(child: Child) -> int:
+    ever_started, back_off_s = False, _FIRST_BACK_OFF_S
+    while True:
+        launched_at = time.monotonic()
+        status, started = await _run(child)
+        ever_started |= started
+        if status == EXIT_CONFIG or not ever_started:
+            log.error(f"{child.name}_cannot_start", status=status, hint="its own error is above")
+            return status if status > 0 else 1
+        if time.monotonic() - launched_at > _STEADY_AFTER_S and started:
+            back_off_s = _FIRST_BACK_OFF_S
+        log.warning(f"{child.name}_exited", status=status, restart_in_s=back_off_s)
+        await asyncio.sleep(back_off_s)
+        back_off_s = min(back_off_s * 2, _LONGEST_BACK_OFF_S)
+
+
+async def _run(child: Child) -> tuple[int, bool]:
+    libc = ctypes.CDLL(None)
+    process = await asyncio.create_subprocess_exec(
+        *child.command,
+        env=child.env,
+        start_new_session=True,
+        # So that the child dies even if this process is killed outright.
+        preexec_fn=lambda: libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+    )
+    log.info(f"{child.name}_launched", pid=process.pid)
+    probe = asyncio.create_task(_until_up(child.probe_url))
+    try:
+        return await process.wait(), probe.done()
+    finally:
+        probe.cancel()
+        with contextlib.suppress(ProcessLookupError, TimeoutError):
+            process.terminate()
+            await asyncio.wait_for(process.wait(), child.grace_s)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        await process.wait()
+
+
+async def _until_up(url: str) -> None:
+    async with httpx.AsyncClient(trust_env=False) as client:
+        while True:
+            with contextlib.suppress(httpx.HTTPError):
+                if (await client.get(url)).is_success:
+                    return
+            await asyncio.sleep(0.2)

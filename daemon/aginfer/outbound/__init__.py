@@ -1,0 +1,1 @@
+"""Delivery of decisions to the engine."""

@@ -1,0 +1,65 @@
+"""One pass of the policy."""
+
+from dataclasses import dataclass
+
+from aginfer.policy.announcer import Announcer
+from aginfer.policy.gate import Admission, GateDecision, admit_if_warm, decide_gate
+from aginfer.policy.migrations import plan_migrations
+from aginfer.policy.ranking import IN_ENGINE_VALUE, open_value, rank
+from aginfer.policy.settings import PolicySettings
+from aginfer.policy.view import EngineView
+from aginfer.programs.model import Turn
+from aginfer.programs.tracker import Tracker
+from aginfer.protocol import Hint, Mark, Migration
+
+
+@dataclass(frozen=True)
+class Decisions:
+    gate: GateDecision
+    marks: list[Mark]
+    migrations: list[Migration]
+    hints: list[Hint]
+
+
+class Policy:
+    """It remembers only what it has already said, so as not to repeat it."""
+
+    def __init__(self, settings: PolicySettings) -> None:
+        self.settings = settings
+        self._announcer = Announcer()
+        self._view: EngineView | None = None
+        self._arrivals: set[str] = set()
+
+    def on_arrival(self, turn: Turn, view: EngineView | None) -> Admission | None:
+        """None leaves the turn held until a pass admits it."""
+        self._arrivals.add(turn.program.id)
+        return admit_if_warm(turn, view, self.settings)
+
+    def decide(self, view: EngineView | None, tracker: Tracker, ended: list[str], now: float) -> Decisions:
+        arrivals, self._arrivals = self._arrivals, set()
+        earlier, self._view = self._view, view
+        if view is None:
+            return self._decide_blind(tracker, arrivals, now)
+        if earlier is None or earlier.state.epoch != view.state.epoch:
+            self._announcer.start_over(view.state.max_stamp, view.state.paused)
+        self._announcer.keep_above(view.state.max_stamp)
+
+        ranking = rank(view, tracker, self.settings, now)
+        gate = decide_gate(view, tracker, ranking, self.settings, now)
+        ranking.values.update((admission.turn.program.id, IN_ENGINE_VALUE) for admission in gate.admissions)
+        migrations = []
+        # A second plan from one reading would repeat the first.
+        if view is not earlier:
+            for state in view.state.ranks:
+                migrations += plan_migrations(state, ranking, self.settings.thresholds)
+        paused = {turn.program.id: None for turn in tracker.held if ranking.values[turn.program.id] < IN_ENGINE_VALUE}
+        marks = self._announcer.marks(paused, ended, now)
+        return Decisions(gate, marks, migrations, self._announcer.hints(ranking.values, now))
+
+    def _decide_blind(self, tracker: Tracker, arrivals: set[str], now: float) -> Decisions:
+        """The gate opens, and only traffic makes orders. That is how a dead engine matters only if it is needed."""
+        gate = GateDecision([admission for turn in tracker.held if (admission := self.on_arrival(turn, None))])
+        values = dict.fromkeys(arrivals, IN_ENGINE_VALUE)
+        values |= {program.id: open_value(program) for program in tracker.programs.values() if program.turns}
+        self._announcer.forget(arrivals)
+        return Decisions(gate, [], [], self._announcer.hints(values, now))

@@ -1,0 +1,1 @@
+"""What the daemon knows of programs and their turns, from the traffic. No I/O and no clock."""

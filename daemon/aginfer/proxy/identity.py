@@ -1,0 +1,77 @@
+"""Which program a request belongs to, by what its client says."""
+
+import hashlib
+import re
+import string
+from collections.abc import Mapping
+from dataclasses import dataclass
+from urllib.parse import quote
+
+import msgspec
+from starlette.exceptions import HTTPException
+
+from aginfer.protocol import PROGRAM_HEADER
+from aginfer.proxy.request import RequestFields
+
+MAX_ID_CHARS = 256
+_SESSION_HEADERS = ("x-dynamo-session-id", "thread-id", "x-session-affinity", "x-session-id", "x-litellm-session-id")
+_USER_ID_SESSION = re.compile(r"_session_([\w-]+)$")
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    name: str | None
+    parent: str | None
+    key_digest: str
+    is_final: bool
+
+
+def canonical_id(text: str | bytes) -> str:
+    """Percent-encoded where need be, so that an id is plain text in a header, a log and a page."""
+    if len(text) > MAX_ID_CHARS:
+        raise HTTPException(400, f"a program id may have at most {MAX_ID_CHARS} characters")
+    return quote(text, safe=string.punctuation)
+
+
+def identify(headers: Mapping[str, str], fields: RequestFields) -> Identity:
+    def header(name: str) -> bytes | None:
+        return headers[name].encode("latin-1") if name in headers else None
+
+    session = header("x-claude-code-session-id") or _session_in_metadata(fields.metadata)
+    agent = header("x-claude-code-agent-id")
+    parent = session if session and agent else header("x-parent-session-id")
+    name = (
+        header(PROGRAM_HEADER)
+        or _text(fields.program_id)
+        or _text(_member(fields.extra_body, "program_id"))
+        or (session + b"/" + agent if session and agent else session)
+        or next(filter(None, map(header, _SESSION_HEADERS)), None)
+        or _text(fields.session_id)
+    )
+    key = headers.get("x-api-key") or headers.get("authorization", "").rpartition(" ")[2]
+    return Identity(
+        canonical_id(name) if name else None,
+        canonical_id(parent) if parent else None,
+        hashlib.sha256(key.encode()).hexdigest()[:12],
+        headers.get("x-dynamo-session-final", "").lower() == "true",
+    )
+
+
+def _member(value: object, name: str) -> object:
+    return value.get(name) if isinstance(value, dict) else None
+
+
+def _text(value: object) -> bytes | None:
+    return str(value).encode() if type(value) in (str, int) else None
+
+
+def _session_in_metadata(metadata: object) -> bytes | None:
+    user_id = _member(metadata, "user_id")
+    if not isinstance(user_id, str):
+        return None
+    if match := _USER_ID_SESSION.search(user_id[-MAX_ID_CHARS:]):
+        return match[1].encode()
+    try:
+        return _text(_member(msgspec.json.decode(user_id), "session_id"))
+    except (msgspec.DecodeError, RecursionError):
+        return None

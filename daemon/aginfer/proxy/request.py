@@ -1,0 +1,49 @@
+"""The few things that the daemon reads from a request. The body itself goes on untouched."""
+
+import msgspec
+from msgspec import Raw
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+MAX_BODY_BYTES = 64 << 20
+
+
+class RequestFields(msgspec.Struct):
+    """Every field stays raw or untyped, so that judging the request is left to the engine."""
+
+    program_id: object = None
+    session_id: object = None
+    extra_body: object = None
+    metadata: object = None
+    previous_response_id: object = None
+    tools: Raw = Raw()
+    system: Raw = Raw()
+    instructions: Raw = Raw()
+    messages: Raw = Raw()
+    input: Raw = Raw()
+    prompt: Raw = Raw()
+    text: Raw = Raw()
+    input_ids: Raw = Raw()
+
+
+_FIELDS = msgspec.json.Decoder(RequestFields)
+
+
+def read_fields(body: bytes) -> RequestFields:
+    try:
+        return _FIELDS.decode(body)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return RequestFields()
+
+
+async def read_body(request: Request, max_bytes: int = MAX_BODY_BYTES) -> bytes:
+    size, chunks = int(request.headers.get("content-length", 0)), []
+    if size <= max_bytes:
+        size = 0
+        async for chunk in request.stream():
+            chunks.append(chunk)
+            if (size := size + len(chunk)) > max_bytes:
+                break
+    if size > max_bytes:
+        raise HTTPException(413, f"the request body is over the limit of {max_bytes >> 20} MiB")
+    return b"".join(chunks)

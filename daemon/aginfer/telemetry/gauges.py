@@ -1,0 +1,69 @@
+"""Metrics that are read from the daemon's state at each scrape."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from aginfer.control.loop import ControlLoop
+from aginfer.control.reader import StateReader
+from aginfer.outbound.queue import ENDPOINTS, IntentQueue
+from aginfer.outbound.sender import Sender
+
+_TIER_FIELDS = {
+    "capacity_tokens": "The size of a tier.",
+    "used_tokens": "Tokens in a tier.",
+    "locked_tokens": "Tokens held by requests or copies in flight.",
+    "unowned_tokens": "Cached tokens that no program owns.",
+}
+
+
+class Gauges(Collector):
+    def __init__(self, loop: ControlLoop, reader: StateReader, queue: IntentQueue, sender: Sender) -> None:
+        self._loop = loop
+        self._reader = reader
+        self._queue = queue
+        self._sender = sender
+
+    def collect(self) -> Iterator[Metric]:
+        now, tracker, queue = time.monotonic(), self._loop.tracker, self._queue
+        view = self._reader.fresh_view(now)
+        oldest_held_s = next((now - turn.arrived_at for turn in tracker.held), 0.0)
+        for name, about, value in (
+            ("engine_up", "Whether the engine's state is fresh.", view is not None),
+            ("observing", "Whether the daemon is in observe mode.", self._loop.mode == "observe"),
+            ("held_requests", "Requests at the gate.", len(tracker.held)),
+            ("held_oldest_age_seconds", "The longest present wait at the gate.", oldest_held_s),
+            ("engine_requests", "Requests relayed and not yet finished.", tracker.turns_in_engine),
+            ("outbound_oldest_age_seconds", "The age of the oldest undelivered work.", queue.oldest_age_s(now)),
+            ("outbound_consecutive_failures", "Failures since the last success.", self._sender.consecutive_failures),
+        ):
+            yield GaugeMetricFamily(f"aginfer_{name}", about, value)
+
+        states = Counter(program.state for program in tracker.programs.values())
+        by_state = {state: states[state] for state in ("reasoning", "acting", "paused", "ended")}
+        yield _labelled(GaugeMetricFamily, "programs", "Tracked programs.", "state", by_state)
+        for kind, name, about, counts in (
+            (GaugeMetricFamily, "outbound_depth", "Undelivered intents.", queue.depths()),
+            (CounterMetricFamily, "outbound_coalesced", "Intents merged with another.", queue.coalesced),
+            (CounterMetricFamily, "outbound_lapsed", "Intents dropped as too old.", queue.lapsed),
+        ):
+            yield _labelled(kind, name, about, "endpoint", {endpoint: counts[endpoint] for endpoint in ENDPOINTS})
+
+        for field, about in _TIER_FIELDS.items():
+            family = GaugeMetricFamily(f"aginfer_tier_{field}", about, labels=["rank", "tier"])
+            for rank in view.state.ranks if view else ():
+                for tier, usage in rank.tiers.items():
+                    family.add_metric([str(rank.rank), tier], getattr(usage, field))
+            yield family
+
+
+def _labelled(
+    kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, about: str, label: str, values: Mapping[str, int]
+) -> Metric:
+    family = kind(f"aginfer_{name}", about, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family

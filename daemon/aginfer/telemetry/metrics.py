@@ -1,0 +1,54 @@
+"""Counters and histograms. No label ever holds a client's text."""
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+
+from aginfer.programs.model import Outcome, Turn
+from aginfer.protocol import MigrateReply
+
+_WAIT_BUCKETS_S = (0.005, 0.05, 0.25, 1, 2.5, 5, 10, 20, 30, 45, 60, 90, 120, 180, 240, 300)
+_LATENCY_BUCKETS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, about: str, *labels: str) -> Counter:
+            return Counter(f"aginfer_{name}", about, labels, registry=registry)
+
+        def histogram(name: str, about: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
+            return Histogram(f"aginfer_{name}", about, labels, registry=registry, buckets=buckets)
+
+        self.turns = counter("turns", "Finished turns: served, or else failed, refused or left.", "outcome")
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, where the reply counts them.")
+        self.cached_tokens = counter("cached_tokens", "Prompt tokens that came from the cache.")
+        self.recomputed_tokens = counter("recomputed_tokens", "Tokens of a program's previous prompt computed again.")
+        self.output_tokens = counter("output_tokens", "Generated tokens, where the reply counts them.")
+        self.rewrites = counter("prompt_rewrites", "Turns that changed the start of their program's prompt.")
+        self.migrations = counter("migrations", "Migrations, by the engine's answer.", "outcome", "reason")
+        self.webhook_events = counter("webhook_events", "Webhooks from the engine.", "kind")
+        self.outbound_requests = counter("outbound_requests", "Requests sent from the outbound queue.", "endpoint")
+        self.outbound_failures = counter("outbound_failures", "Errors and 3 s silences from the engine.", "endpoint")
+        self.gate_wait_seconds = histogram(
+            "gate_wait_seconds", "Time at the gate, by the grounds for admission.", _WAIT_BUCKETS_S, "grounds"
+        )
+        self.state_read_seconds = histogram("state_read_seconds", "Time to read the state.", _LATENCY_BUCKETS_S)
+        self.policy_pass_seconds = histogram("policy_pass_seconds", "Time of a policy pass.", _LATENCY_BUCKETS_S)
+
+    def count_turn(self, turn: Turn, outcome: Outcome | None) -> None:
+        self.turns.labels("served" if outcome else "unserved").inc()
+        if outcome is None:
+            return
+        self.rewrites.inc(bool(turn.program.rewrites))
+        self.output_tokens.inc(outcome.output_tokens or 0)
+        if outcome.prompt_tokens:
+            cached = outcome.cached_tokens or 0
+            self.prompt_tokens.inc(outcome.prompt_tokens)
+            self.cached_tokens.inc(cached)
+            self.recomputed_tokens.inc(max(0, min(turn.repeated_tokens, outcome.prompt_tokens) - cached))
+
+    def count_migrations(self, reply: MigrateReply) -> None:
+        self.migrations.labels("applied", "none").inc(len(reply.applied))
+        for skip in reply.skipped:
+            self.migrations.labels("skipped", skip.reason).inc()
