@@ -1,0 +1,127 @@
+"""Clients that speak to an engine, or to a daemon, in plain JSON."""
+
+import itertools
+import random
+from dataclasses import dataclass
+
+import httpx
+
+from harness.stages import until
+
+
+def tokens(count, seed=None):
+    """A prompt. Unseeded, it is one that no engine has on its disk."""
+    rng = random.Random(seed)
+    return [rng.randrange(100, 40000) for _ in range(count)]
+
+
+@dataclass
+class Answer:
+    ids: list[int]
+    logprobs: list[float]
+    hits: dict[str, int]
+    headers: httpx.Headers
+
+    @property
+    def cached(self):
+        return sum(self.hits.values())
+
+    def same_as(self, other, tolerance=2e-3):
+        """Logprobs show damage that is too small to change a greedy token. Batching moves them a little."""
+        pairs = zip(self.logprobs, other.logprobs, strict=True)
+        return self.ids == other.ids and all(abs(mine - theirs) <= tolerance for mine, theirs in pairs)
+
+
+class Client(httpx.AsyncClient):
+    def __init__(self, url, **options):
+        limits = httpx.Limits(max_connections=None, keepalive_expiry=2)
+        super().__init__(base_url=url, timeout=120, trust_env=False, limits=limits, **options)
+
+    async def call(self, method, path, body=None):
+        reply = await self.request(method, path, json=body)
+        assert reply.is_success, f"{method} {path}: {reply.status_code} {reply.text}"
+        return reply.json()
+
+    async def turn(self, program, prompt, new_tokens=6, **fields):
+        sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
+        body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True} | fields
+        reply = await self.post("/generate", json=body, headers={"x-aginfer-program": program} if program else {})
+        assert reply.status_code == 200, reply.text
+        meta = reply.json()["meta_info"]
+        details = meta.get("cached_tokens_details") or {}
+        names = {"device": "hbm", "host": "dram", "storage": "disk"}
+        hits = {tier: details[name] for name, tier in names.items() if details.get(name)}
+        logprobs, ids, _ = zip(*meta["output_token_logprobs"], strict=True)
+        return Answer(list(ids), list(logprobs), hits, reply.headers)
+
+
+class EngineClient(Client):
+    _batch_ids = itertools.count()
+
+    async def state(self):
+        return await self.call("GET", "/aginfer/state")
+
+    async def tier(self, name):
+        return (await self.state())["ranks"][0]["tiers"][name]
+
+    async def units(self, program=None):
+        ranks = (await self.state())["ranks"]
+        units = [unit | {"rank": rank["rank"]} for rank in ranks for unit in rank["units"]]
+        return [unit for unit in units if program is None or program in unit["programs"]]
+
+    async def resident(self, program, tiers=("hbm", "dram")):
+        return sum(unit["tokens"] for unit in await self.units(program) if set(unit["tiers"]) & set(tiers))
+
+    async def migrate(self, *actions, epoch=None):
+        """Each action is a unit, the tiers to add and the tiers to remove."""
+        body = {
+            "batch_id": f"verify-{next(self._batch_ids)}",
+            "epoch": epoch or (await self.state())["epoch"],
+            "actions": [
+                {key: unit[key] for key in ("rank", "hash", "tokens")} | {"add_tiers": add, "remove_tiers": remove}
+                for unit, add, remove in actions
+            ],
+        }
+        return await self.call("POST", "/aginfer/migrate", body)
+
+    async def move(self, program, add, remove, *, shared=False):
+        """Migrate a program's own units, or its shared ones too, and wait for the copies."""
+        await self.settled()
+        units = [unit for unit in await self.units(program) if shared or unit["programs"] == [program]]
+        units = [unit for unit in units if not remove or set(remove) & set(unit["tiers"])]
+        assert units, f"{program} has nothing in {remove}"
+        reply = await self.migrate(*((unit, add, remove) for unit in reversed(units)))
+        assert not reply["skipped"], reply
+        await self.settled()
+
+    async def hint(self, values, ttl_s=60, stamp=None):
+        stamp = (await self.state())["max_stamp"] + 1 if stamp is None else stamp
+        hints = [{"program": name, "value": value, "stamp": stamp, "ttl_s": ttl_s} for name, value in values.items()]
+        await self.call("PUT", "/aginfer/hints", {"hints": hints})
+
+    async def mark(self, state, *programs):
+        await self.call("PUT", "/aginfer/program_paused", {"programs": [{"pid": p, "state": state} for p in programs]})
+
+    async def settled(self):
+        async def quiet():
+            return not any(
+                rank["running"]
+                or rank["queued"]
+                or any(tier["locked_tokens"] for tier in rank["tiers"].values())
+                or any(unit["locked"] for unit in rank["units"])
+                for rank in (await self.state())["ranks"]
+            )
+
+        await until(quiet, "the engine has nothing running or locked", 60)
+
+    async def flush(self):
+        async def flushed():
+            return (await self.post("/flush_cache")).is_success
+
+        await until(flushed, "the cache is flushed")
+
+    async def reset(self):
+        owners = {program for unit in await self.units() for program in unit["programs"]}
+        await self.mark("ended", *owners, *(await self.state())["paused"])
+        await self.call("PUT", "/aginfer/thresholds", {"theta_lo": 0.8, "theta_hi": 0.9, "theta_crit": 0.97})
+        await self.flush()

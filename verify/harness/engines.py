@@ -1,0 +1,67 @@
+"""Real, patched SGLang for the stages. One engine is shared, since each takes most of a minute to start.
+
+To run stages against an engine of your own, as on a GPU, set VERIFY_ENGINE_URL, and set VERIFY_DAEMON_PORT to the
+port in its AGINFER_NOTIFY_URL.
+"""
+
+import contextlib
+import os
+from dataclasses import dataclass
+
+from harness.clients import EngineClient
+from harness.models import random_model
+from harness.processes import AGINFER, Process, free_port, scratch
+
+HBM_TOKENS = 4096
+AUDITS = {"SGLANG_ENABLE_TREE_CACHE_SANITY_CHECK": "1"}
+"""With this an engine checks its tree, both pools and the ledger whenever it idles, and dies of any fault."""
+
+
+@dataclass
+class Engine:
+    url: str
+    daemon_port: int
+    process: Process | None = None
+    disk_dir: os.PathLike | None = None
+
+    @contextlib.asynccontextmanager
+    async def client(self):
+        """Starts from an empty cache, and ends by checking that nothing is left running or locked."""
+        async with EngineClient(self.url) as client:
+            try:
+                await client.reset()
+                yield client
+                await client.settled()
+            except BaseException:
+                if self.process:
+                    print(f"--- engine\n{self.process.log[-4000:]}")
+                raise
+
+
+def start_engine(*flags, model=None, env=None):
+    port, daemon_port, disk_dir = free_port(), free_port(), scratch()
+    options = ["--device", "cpu", "--model", model or random_model(), "--port", port, "--disk-dir", disk_dir]
+    options += ["--aginfer-notify-url", f"http://127.0.0.1:{daemon_port}"]
+    process = Process(
+        [*AGINFER, "engine", *options, "--", "--max-total-tokens", HBM_TOKENS, *flags], AUDITS | (env or {})
+    )
+    process.wait_for_url(f"http://127.0.0.1:{port}/ready")
+    return Engine(f"http://127.0.0.1:{port}", daemon_port, process, disk_dir)
+
+
+@contextlib.contextmanager
+def own_engine(*flags, **options):
+    engine = start_engine(*flags, **options)
+    with engine.process:
+        yield engine
+
+
+_shared = {}
+
+
+def shared_engine(*, disk=True):
+    if url := os.environ.get("VERIFY_ENGINE_URL"):
+        return Engine(url, int(os.environ["VERIFY_DAEMON_PORT"]))
+    if disk not in _shared or not _shared[disk].process.alive:
+        _shared[disk] = start_engine(env={} if disk else {"AGINFER_DISK_GB": "0"})
+    return _shared[disk]

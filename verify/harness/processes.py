@@ -1,0 +1,93 @@
+"""Child processes, each in its own group and with its own log."""
+
+import atexit
+import contextlib
+import functools
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+
+AGINFER = [sys.executable, "-m", "aginfer"]
+_ports_given = set()
+
+
+@functools.cache
+def _scratch_root():
+    root = tempfile.mkdtemp(prefix="aginfer-verify-")
+    atexit.register(shutil.rmtree, root, ignore_errors=True)
+    return root
+
+
+def scratch():
+    return Path(tempfile.mkdtemp(dir=_scratch_root()))
+
+
+def free_port():
+    """Below the range that outgoing connections draw from, so that it stays free while a server starts."""
+    for port in range(12000 + os.getpid() % 150 * 100, 30000):
+        if port not in _ports_given:
+            with socket.socket() as probe, contextlib.suppress(OSError):
+                probe.bind(("127.0.0.1", port))
+                _ports_given.add(port)
+                return port
+    raise RuntimeError("no free port")
+
+
+class Process:
+    def __init__(self, command, env=None, cwd=None):
+        self._log = scratch() / "log"
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("AGINFER_")}
+        with self._log.open("wb") as log:
+            self.popen = subprocess.Popen(
+                [str(part) for part in command],
+                env=inherited | {"PYTHONUNBUFFERED": "1"} | (env or {}),
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        atexit.register(self.kill)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, error_type, *_):
+        self.kill()
+        if error_type:
+            print(f"--- {' '.join(self.popen.args[1:5])}\n{self.log[-4000:]}", file=sys.stderr)
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    @property
+    def alive(self):
+        return self.popen.poll() is None
+
+    def signal_all(self, number):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.popen.pid, number)
+
+    def kill(self):
+        atexit.unregister(self.kill)
+        self.signal_all(signal.SIGKILL)
+        self.popen.wait()
+
+    def wait_for_url(self, url, timeout_s=600):
+        deadline = time.monotonic() + timeout_s
+        with httpx.Client(trust_env=False) as client:
+            while self.alive and time.monotonic() < deadline:
+                with contextlib.suppress(httpx.TransportError):
+                    if client.get(url).status_code == 200:
+                        return self
+                time.sleep(0.05)
+        raise AssertionError(f"{url} never answered 200:\n{self.log[-4000:]}")

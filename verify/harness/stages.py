@@ -1,0 +1,41 @@
+"""A stage is an async function named `stage_*`. It may return a line of findings."""
+
+import asyncio
+import inspect
+import sys
+import time
+import traceback
+
+
+def run_stage(stage):
+    if findings := asyncio.run(stage()):
+        print(f"     {findings}", flush=True)
+
+
+def main(namespace):
+    """Run the stages named on the command line, or all of them."""
+    stages = {name.removeprefix("stage_"): value for name, value in namespace.items() if name.startswith("stage_")}
+    if unknown := [name for name in sys.argv[1:] if name not in stages]:
+        sys.exit(f"no stage named {', '.join(unknown)}; there are: {', '.join(stages)}")
+    failures = 0
+    for name in sys.argv[1:] or stages:
+        started = time.monotonic()
+        try:
+            verdict, findings = "ok  ", asyncio.run(stages[name]())
+        except Exception:
+            traceback.print_exc()
+            verdict, findings = "FAIL", None
+            failures += 1
+        print(f"{verdict} {name} ({time.monotonic() - started:.1f} s){f': {findings}' if findings else ''}", flush=True)
+    sys.exit(1 if failures else 0)
+
+
+async def until(condition, what, timeout_s=30.0):
+    """Poll until `condition()`, awaited if need be, is true, and return it. The limit only catches hangs."""
+    deadline = time.monotonic() + timeout_s
+    while True:
+        value = condition()
+        if value := await value if inspect.isawaitable(value) else value:
+            return value
+        assert time.monotonic() < deadline, f"timed out waiting until {what}"
+        await asyncio.sleep(0.03)
