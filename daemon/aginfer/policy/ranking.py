@@ -33,9 +33,7 @@ def rank(view: EngineView, tracker: Tracker, settings: PolicySettings, now: floa
         if program.turns:
             values[program.id] = open_value(program)
         elif tokens := view.cached_tokens(program):
-            # A program that rewrites its prompt every turn comes back without needing what it left.
-            rate = tracker.returns.hit_rate_per_s(program.ending, now - program.idle_since)
-            rate /= max(1, program.rewrites) ** 4
+            rate = tracker.return_rate_per_s(program, now)
             values[program.id] = rate * relative_work(0, tokens) / tokens
             if rate * yield_after_s < 1:
                 yielding.add(program.id)

@@ -85,6 +85,11 @@ class Tracker:
             self._bury(program_id, now)
         return True
 
+    def return_rate_per_s(self, program: Program, now: float) -> float:
+        """Hits for each second that an idle program's KV is kept."""
+        # A program that rewrites its prompt every turn comes back without needing what it left.
+        return self.returns.hit_rate_per_s(program.ending, now - program.idle_since) / max(1, program.rewrites) ** 4
+
     def take_ended(self) -> list[str]:
         ended, self._newly_ended = list(self._newly_ended), {}
         return ended

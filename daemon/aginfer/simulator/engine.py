@@ -1,0 +1,217 @@
+"""SGLang's scheduler: prefill before decode, in chunks, with control messages read between steps."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+from typing import Literal
+
+from aginfer.protocol import EngineState
+from aginfer.simulator.cache import Cache
+from aginfer.simulator.clock import Clock
+from aginfer.simulator.hardware import Hardware
+from aginfer.simulator.plugin import Plugin
+from aginfer.simulator.request import Request
+from aginfer.simulator.tree import Node
+
+_SWEEP_INTERVAL_S = 2.0
+_MATCHED_QUEUE = 128
+"""SGLang refreshes the prefixes of no more requests than this, and past it `hrrn` falls back to first-come order."""
+_REFRESH_INTERVAL = 32
+"""In first-come order, it makes the queued prefixes recently used once in this many rounds, the head's last."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineFlags:
+    write_back: bool = True
+    order: Literal["fcfs", "shortest-prefill-first", "hrrn"] = "fcfs"
+    aging_factor: float = 0.0
+    never_evicts: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class _Job:
+    request: Request
+    tip: Node
+    arrived_at_tokens: int
+    """The engine's count of prefilled tokens, which is the clock that SGLang ages requests by."""
+    private_tokens: int
+    prefill_tokens: int = 0
+    """Still to do."""
+    generated_tokens: int = 0
+
+
+class Engine:
+    def __init__(self, clock: Clock, hardware: Hardware, flags: EngineFlags) -> None:
+        self._clock = clock
+        self._hardware = hardware
+        self._flags = flags
+        hbm_tokens = 2**62 if flags.never_evicts else hardware.hbm_tokens
+        self.cache = Cache(hbm_tokens, hardware.dram_tokens, write_back=flags.write_back)
+        self.plugin = Plugin(self.cache)
+        self._inbox: list[Callable[[], None]] = []
+        self._queue: list[_Job] = []
+        self._chunked: _Job | None = None
+        self._running: list[_Job] = []
+        self._prefilled_tokens = 0
+        self._busy = False
+        self._sorts = count()
+        self._swept_at = self._tokenizer_free_at = 0.0
+
+    def submit(self, request: Request) -> None:
+        now = self._clock.now
+        tokenize_s = request.prompt.tokens * self._hardware.tokenize_token_s
+        self._tokenizer_free_at = max(now, self._tokenizer_free_at) + tokenize_s
+        self._clock.after(self._tokenizer_free_at - now, lambda: self.between_steps(lambda: self._enqueue(request)))
+
+    def between_steps(self, action: Callable[[], None]) -> None:
+        self._inbox.append(action)
+        if not self._busy:
+            self._step()
+
+    def state(self) -> EngineState:
+        return self.plugin.state(len(self._running), len(self._queue) + (self._chunked is not None))
+
+    def _enqueue(self, request: Request) -> None:
+        tip = self.cache.tree.reach(request.prompt, request.program)
+        for node in tip.lineage():
+            node.requests += 1
+        private_tokens = request.prompt.tokens - tip.end + request.record.output_tokens
+        self._queue.append(_Job(request, tip, self._prefilled_tokens, private_tokens))
+
+    def _step(self) -> None:
+        self._busy = True
+        while self._inbox:
+            self._inbox.pop(0)()
+        if self._clock.now - self._swept_at > _SWEEP_INTERVAL_S:
+            self._swept_at = self._clock.now
+            self.plugin.sweep()
+        self._busy = self._prefill() or self._decode()
+
+    def _prefill(self) -> bool:
+        if not self._queue and not self._chunked:
+            return False
+        hardware, cache = self._hardware, self.cache
+        self._sort_queue()
+        written_before, loaded_tokens = cache.written_back_tokens, 0
+        batch: list[tuple[_Job, int]] = []
+        budget = hardware.chunk_tokens
+        if job := self._chunked:
+            batch.append((job, min(job.prefill_tokens, budget - self._tokens_ahead_of(job))))
+            budget -= batch[0][1]
+            self._chunked = job if batch[0][1] < job.prefill_tokens else None
+        while self._queue and budget > 0 and self._fits(job := self._queue[0]):
+            job.prefill_tokens = self._missing_tokens(job)
+            if job.prefill_tokens > budget:
+                if self._chunked:
+                    break
+                self._chunked = job
+            loaded_tokens += self._start(job)
+            del self._queue[0]
+            batch.append((job, min(job.prefill_tokens, budget)))
+            budget -= batch[-1][1]
+        if not batch:
+            return False
+
+        compute_s, longest = hardware.prefill_base_s, 0
+        for job, tokens in batch:
+            start = job.request.prompt.tokens - job.prefill_tokens
+            end = start + tokens
+            cache.fill(job.tip, end)
+            job.prefill_tokens -= tokens
+            self._prefilled_tokens += tokens
+            compute_s += hardware.prefill_token_s * tokens + hardware.prefill_square_s * (end**2 - start**2)
+            longest = max(longest, start)
+        compute_s += hardware.prefill_context_s * longest
+        # A load runs layer by layer beside the forward pass, but a write-back has to finish before it.
+        step_s = max(compute_s, loaded_tokens * hardware.copy_token_s)
+        step_s += (cache.written_back_tokens - written_before) * hardware.copy_token_s
+        self._clock.after(step_s, lambda: self._end_prefill([job for job, _ in batch if not job.prefill_tokens]))
+        return True
+
+    def _missing_tokens(self, job: _Job) -> int:
+        return max(1, job.request.prompt.tokens - self.cache.cached_tokens(job.tip))
+
+    def _fits(self, job: _Job) -> bool:
+        needed = self.cache.tokens_to_lock(job.tip) + job.private_tokens
+        return self.cache.locked_tokens + needed <= self._hardware.hbm_tokens
+
+    def _start(self, job: _Job) -> int:
+        cache, record = self.cache, job.request.record
+        if cache.standings:
+            cache.queued_programs = {queued.request.program for queued in self._queue}
+        record.cached_tokens = record.prompt_tokens - job.prefill_tokens
+        self.plugin.claim(record.program, job.tip)
+        cache.lock(job.tip, job.private_tokens)
+        return cache.fill(job.tip, record.cached_tokens)
+
+    def _sort_queue(self) -> None:
+        order = self._flags.order
+        if order == "fcfs" or (order == "hrrn" and len(self._queue) > _MATCHED_QUEUE):
+            self._queue.sort(key=lambda job: job.arrived_at_tokens)
+            if self._queue and next(self._sorts) % _REFRESH_INTERVAL == 0:
+                self._touch(self._queue[:_MATCHED_QUEUE][::-1])
+            return
+        self._touch(self._queue)
+        for job in self._queue:
+            job.prefill_tokens = self._missing_tokens(job)
+        self._queue.sort(key=self._rank)
+
+    def _touch(self, jobs: list[_Job]) -> None:
+        for job in jobs:
+            self.cache.touch(job.tip)
+
+    def _rank(self, job: _Job) -> float:
+        waited_tokens = self._prefilled_tokens - job.arrived_at_tokens
+        if self._flags.order == "hrrn":
+            return -waited_tokens / job.prefill_tokens
+        return job.prefill_tokens - self._flags.aging_factor * waited_tokens
+
+    def _tokens_ahead_of(self, chunked: _Job) -> int:
+        """Shortest-prefill-first keeps part of each chunk for the queued requests that outrank it."""
+        tokens = 0
+        if self._flags.order == "shortest-prefill-first":
+            for job in self._queue:
+                if self._rank(job) >= self._rank(chunked) or tokens + job.prefill_tokens >= self._hardware.chunk_tokens:
+                    break
+                tokens += job.prefill_tokens
+        return tokens
+
+    def _end_prefill(self, jobs: list[_Job]) -> None:
+        self._running += jobs
+        for job in jobs:
+            job.generated_tokens = 1
+            job.request.record.note_token(self._clock.now)
+            job.request.on_first_token()
+        self._retire()
+
+    def _decode(self) -> bool:
+        """Runs as many steps at once as nothing could come between."""
+        if not self._running:
+            return False
+        context = sum(job.request.prompt.tokens + job.generated_tokens for job in self._running)
+        step_s = self._hardware.decode_base_s + self._hardware.decode_context_s * context
+        steps = min(job.request.record.output_tokens - job.generated_tokens for job in self._running)
+        now = self._clock.now
+        if (quiet_s := self._clock.next_event_at - now) < steps * step_s:
+            steps = max(1, math.ceil(quiet_s / step_s))
+
+        def end() -> None:
+            for job in self._running:
+                job.generated_tokens += steps
+                job.request.record.note_token(now + step_s)
+                job.request.record.last_token_s = self._clock.now
+            self._retire()
+
+        self._clock.after(steps * step_s, end)
+        return True
+
+    def _retire(self) -> None:
+        for job in [job for job in self._running if job.generated_tokens >= job.request.record.output_tokens]:
+            self._running.remove(job)
+            self.cache.unlock(job.tip, job.private_tokens)
+            for node in job.tip.lineage():
+                node.requests -= 1
+            job.request.record.done_s = self._clock.now
+            job.request.on_done()
+        self._step()

@@ -1,0 +1,35 @@
+"""A turn on its way from an agent to the engine and back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from aginfer.bench.records import TurnRecord
+from aginfer.simulator.prompt import BlockPrompt
+
+
+def _nothing() -> None:
+    pass
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    record: TurnRecord
+    prompt: BlockPrompt
+    stop: str
+    tool: str
+    parent: str | None
+    on_done: Callable[[], None]
+    on_first_token: Callable[[], None] = _nothing
+
+    @property
+    def program(self) -> str:
+        return self.record.program
+
+    def before_done(self, action: Callable[[], None]) -> None:
+        then = self.on_done
+
+        def both() -> None:
+            action()
+            then()
+
+        self.on_done = both

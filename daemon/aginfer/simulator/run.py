@@ -1,0 +1,73 @@
+"""One simulated run of one policy."""
+
+from dataclasses import dataclass, field, replace
+
+from aginfer.bench.records import TurnRecord
+from aginfer.bench.score import Summary, score
+from aginfer.bench.workload import Workload
+from aginfer.policy.policy import Policy
+from aginfer.policy.settings import PolicySettings
+from aginfer.programs.tracker import Tracker
+from aginfer.simulator.agents import Agents
+from aginfer.simulator.clock import Clock
+from aginfer.simulator.daemon import Daemon, Lever
+from aginfer.simulator.engine import Engine, EngineFlags
+from aginfer.simulator.front import Front
+from aginfer.simulator.hardware import Hardware
+from aginfer.simulator.oracle import Oracle, OracleTracker
+from aginfer.simulator.peers import MoriStyle, ThunderStyle
+
+POLICIES = {
+    "aginfer": EngineFlags(),
+    "stock": EngineFlags(write_back=False),
+    "write-back": EngineFlags(),
+    "tuned-stock": EngineFlags(order="shortest-prefill-first"),
+    "aged-stock": EngineFlags(order="shortest-prefill-first"),
+    "hrrn": EngineFlags(order="hrrn"),
+    "thunder-style": EngineFlags(),
+    "mori-style": EngineFlags(),
+    "oracle": EngineFlags(),
+    "unlimited": EngineFlags(never_evicts=True),
+}
+_IDLE_EXPIRY_S = 3600.0
+_MAX_PROGRAMS = 10_000
+_MORI_FILL = 0.9
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    hardware: Hardware = field(default_factory=Hardware)
+    policy_settings: PolicySettings = field(default_factory=lambda: PolicySettings(max_wait_s=60.0))
+    levers_off: tuple[Lever, ...] = ()
+    reveal_stops: bool = False
+    aging_factor: float = 0.1
+
+
+def run(policy: str, workload: Workload, setup: Setup) -> Summary:
+    return score(replay(policy, workload, setup), workload.settings.window, setup.hardware.idle_costs)
+
+
+def replay(policy: str, workload: Workload, setup: Setup) -> list[TurnRecord]:
+    clock, flags = Clock(), POLICIES[policy]
+    if policy == "aged-stock":
+        flags = replace(flags, aging_factor=setup.aging_factor)
+    front = _front(policy, clock, Engine(clock, setup.hardware, flags), setup)
+    agents = Agents(clock, front, workload, reveal_stops=setup.reveal_stops)
+    clock.run_until(workload.settings.window.end_s)
+    return agents.records
+
+
+def _front(policy: str, clock: Clock, engine: Engine, setup: Setup) -> Front:
+    hardware = setup.hardware
+    rest = Policy(setup.policy_settings), hardware.control_delay_s, setup.levers_off
+    match policy:
+        case "aginfer":
+            return Daemon(clock, engine, Tracker(_IDLE_EXPIRY_S, _MAX_PROGRAMS), *rest)
+        case "oracle":
+            return Oracle(clock, engine, OracleTracker(_IDLE_EXPIRY_S, _MAX_PROGRAMS), *rest)
+        case "thunder-style":
+            return ThunderStyle(clock, engine, hardware.hbm_tokens)
+        case "mori-style":
+            return MoriStyle(clock, engine, (hardware.hbm_tokens + hardware.dram_tokens) * _MORI_FILL)
+        case _:
+            return Front(engine)
