@@ -57,6 +57,10 @@ class RankState(Struct):
     queued: int
     tiers: dict[Tier, TierUsage]
     units: list[Unit]
+    prompt_tokens: int = 0
+    """Of all the requests that have finished since the engine started."""
+    hit_tokens: dict[Tier, int] = {}
+    """Those of `prompt_tokens` that each tier supplied."""
 
 
 class EngineState(Struct):

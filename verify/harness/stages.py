@@ -5,6 +5,7 @@ import inspect
 import sys
 import time
 import traceback
+import unittest
 
 
 def run_stage(stage):
@@ -22,6 +23,8 @@ def main(namespace):
         started = time.monotonic()
         try:
             verdict, findings = "ok  ", asyncio.run(stages[name]())
+        except unittest.SkipTest as reason:
+            verdict, findings = "skip", str(reason)
         except Exception:
             traceback.print_exc()
             verdict, findings = "FAIL", None

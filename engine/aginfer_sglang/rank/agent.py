@@ -49,7 +49,8 @@ class RankAgent:
         running = sum(not request.finished() for request in scheduler.running_reqs)
         queued = len(scheduler.waiting_queue) + len(scheduler.chunked_reqs)
         queued += sum(not request.finished() for request in scheduler.prefill_launched_reqs)
-        state = RankState(self._rank, running, queued, usage, units if with_units else [])
+        hits = {tier: cache.hit_tokens[tier] for tier in usage}
+        state = RankState(self._rank, running, queued, usage, units if with_units else [], cache.prompt_tokens, hits)
         return RankReport(
             cache.generation, cache.page_size, cache.tiers.bytes_per_token, state, cache.mover.take_failures()
         )

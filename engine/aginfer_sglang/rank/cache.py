@@ -1,10 +1,12 @@
 """SGLang's radix cache and tree core, extended to tell the ledger of every change."""
 
+from collections import Counter
 from typing import Any
 
 from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeCore
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
+from aginfer.protocol import Tier
 from aginfer_sglang.messages import program_of
 from aginfer_sglang.rank.ledger import Ledger, Node, Tag, span
 from aginfer_sglang.rank.mover import Mover
@@ -79,8 +81,13 @@ class OwnedTreeCore(UnifiedTreeCore):
 
 class OwnedCache(UnifiedRadixCache):
     tree_core: OwnedTreeCore
-    generation = 0
-    """Counts the times that everything known about the KV became void."""
+
+    def __init__(self, params: Any) -> None:
+        self.generation = 0
+        """Counts the times that everything known about the KV became void."""
+        self.prompt_tokens = 0
+        self.hit_tokens: Counter[Tier] = Counter()
+        super().__init__(params)
 
     def reset(self) -> None:
         super().reset()
@@ -108,6 +115,11 @@ class OwnedCache(UnifiedRadixCache):
     def on_release(self, req: Any, *, checkpointed: bool) -> None:
         super().on_release(req, checkpointed=checkpointed)
         self.tree_core.ledger.settle(req.rid)
+        if req.finished():
+            self.prompt_tokens += len(req.origin_input_ids)
+            self.hit_tokens.update(
+                hbm=req.cached_tokens_device, dram=req.cached_tokens_host, disk=req.cached_tokens_storage
+            )
 
     def is_backuped(self, node_id: int) -> bool:
         """The scheduler asks this only to decide whether the disk is worth a look past a matched prefix.

@@ -1,0 +1,69 @@
+from types import SimpleNamespace
+
+import pytest
+
+from aginfer.protocol import DEFAULT_THRESHOLDS, PAUSE_TTL_S, Hint, Mark, RankState, TierUsage, control_denial
+from aginfer_sglang import support
+from aginfer_sglang.server.hints import HintBook
+from aginfer_sglang.server.levels import Levels
+from aginfer_sglang.server.placement import Placement
+
+
+def test_a_pause_mark_expires_and_leaves_the_hint():
+    book = HintBook()
+    book.put_hints([Hint("p", 2.0, 1, PAUSE_TTL_S + 10)], 0)
+    book.put_marks([Mark("p", "paused")], 0)
+    assert (book.expire(PAUSE_TTL_S - 1), book.standing("p")) == ([], (True, 2.0))
+    assert (book.expire(PAUSE_TTL_S), book.standing("p")) == (["p"], (False, 2.0))
+    assert (book.expire(PAUSE_TTL_S + 10), book.standing("p")) == (["p"], None)
+
+
+def test_a_level_is_left_only_at_the_threshold_below():
+    levels, seen = Levels(), []
+    for used in (85, 91, 85, 91, 98, 91, 98, 89, 81, 80, 85):
+        state = RankState(0, 0, 0, {"hbm": TierUsage(100, used, 0, 0), "dram": TierUsage(100, 100, 0, 100)}, [])
+        seen += [(used, event.level) for event in levels.crossings(state, DEFAULT_THRESHOLDS)]
+    assert seen == [(91, "high"), (98, "critical"), (89, "high"), (80, "ok")]
+
+
+def test_programs_spread_over_ranks_and_stay():
+    placement = Placement(2)
+    assert [placement.rank_of(name) for name in "abcab"] == [0, 1, 0, 0, 1]
+    placement.forget("a")
+    placement.forget("c")
+    assert placement.rank_of("d") == 0
+    assert Placement(1).rank_of("a") is None
+
+
+@pytest.mark.parametrize(
+    ("token", "offered", "peer", "allowed"),
+    [
+        (None, None, "127.0.0.1", True),
+        (None, None, "::1", True),
+        (None, "anything", "192.0.2.1", False),
+        (None, None, None, False),
+        ("t", None, "127.0.0.1", False),
+        ("t", "é", "127.0.0.1", False),
+        ("t", "t", "192.0.2.1", True),
+    ],
+)
+def test_who_may_use_control_routes(token, offered, peer, allowed):
+    assert (control_denial(token, offered, peer) is None) == allowed
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "named"),
+    [
+        ("speculative_algorithm", "EAGLE", "speculative decoding"),
+        ("kv_cache_dtype", "fp8_e4m3", "FP8"),
+        ("pp_size", 2, "pipeline parallelism"),
+        ("disaggregation_mode", "prefill", "prefill-decode disaggregation"),
+        ("hicache_write_policy", "write_through", "--hicache-write-policy is write_through, and must be write_back"),
+    ],
+)
+def test_unsupported_options_are_refused_by_name(option, value, named, capsys):
+    fine = dict.fromkeys(support._REFUSED_OPTIONS) | {k: v[1][0] for k, v in support._REQUIRED_VALUES.items()}
+    support.check_options(SimpleNamespace(**fine))
+    with pytest.raises(SystemExit) as refusal:
+        support.check_options(SimpleNamespace(**fine | {option: value}))
+    assert refusal.value.code == 78 and named in capsys.readouterr().err

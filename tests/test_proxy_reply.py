@@ -1,0 +1,87 @@
+import json
+
+import pytest
+
+from aginfer.programs.model import Outcome
+from aginfer.proxy.reply import ReplyReader
+
+DECOY = 'text that says "name": "decoy" and "usage": {"prompt_tokens": 1} é'
+TOOL_TURN = Outcome("tool", "bash", 100, 7, 64)
+CHAT_USAGE = {"prompt_tokens": 100, "completion_tokens": 7, "prompt_tokens_details": {"cached_tokens": 64}}
+MESSAGES_USAGE = {"input_tokens": 36, "cache_read_input_tokens": 64, "output_tokens": 7}
+CALL = {"tool_calls": [{"type": "function", "function": {"name": "bash", "arguments": DECOY}}]}
+BLOCK = {"type": "tool_use", "name": "bash", "input": {"name": "decoy"}}
+RESPONSE = {
+    "status": "completed",
+    "tools": [{"type": "function", "name": "decoy"}],
+    "output": [{"type": "message", "content": [{"text": DECOY}]}, {"type": "function_call", "name": "bash"}],
+    "usage": {"input_tokens": 100, "output_tokens": 7, "input_tokens_details": {"cached_tokens": 64}},
+}
+META = {"prompt_tokens": 100, "completion_tokens": 7, "cached_tokens": 64, "finish_reason": {"type": "length"}}
+
+STREAMS = {
+    "chat": (
+        [
+            {"choices": [{"delta": {"content": DECOY}, "finish_reason": None}], "usage": None},
+            {"choices": [{"delta": CALL}]},
+            {"choices": [{"delta": {}, "finish_reason": "tool_calls"}]},
+            {"choices": [], "usage": CHAT_USAGE},
+        ],
+        TOOL_TURN,
+    ),
+    "chat without usage": ([{"choices": [{"delta": {}, "finish_reason": "stop"}]}], Outcome("end")),
+    "messages, usage first": (
+        [
+            {"type": "message_start", "message": {"usage": MESSAGES_USAGE | {"output_tokens": 0}}},
+            {"type": "content_block_start", "content_block": BLOCK},
+            {"type": "message_delta", "delta": {"stop_reason": "tool_use"}, "usage": {"output_tokens": 7}},
+        ],
+        TOOL_TURN,
+    ),
+    "messages, usage last": (
+        [
+            {"type": "message_start", "message": {"usage": {"input_tokens": 0}}},
+            {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": MESSAGES_USAGE},
+        ],
+        Outcome("end", "", 100, 7, 64),
+    ),
+    "responses": (
+        [{"type": "response.output_text.delta", "delta": DECOY}, {"type": "response.completed", "response": RESPONSE}],
+        TOOL_TURN,
+    ),
+    "generate": (
+        [{"meta_info": META | {"finish_reason": None}}, {"text": DECOY, "meta_info": META}],
+        Outcome("length", "", 100, 7, 64),
+    ),
+}
+
+
+def read(data, streamed, size):
+    reader = ReplyReader(streamed)
+    for start in range(0, len(data), size):
+        reader.feed(data[start : start + size])
+    return reader.outcome()
+
+
+@pytest.mark.parametrize("separators", [(",", ":"), (", ", ": ")])
+@pytest.mark.parametrize("api", STREAMS)
+def test_streams_read_alike_wherever_they_are_cut(api, separators):
+    events, expected = STREAMS[api]
+    lines = [f"event: e\r\ndata: {json.dumps(e, separators=separators, ensure_ascii=False)}\r\n\r\n" for e in events]
+    data = "".join([*lines, "data: [DONE]\n\n"]).encode()
+    assert {read(data, True, size) for size in range(1, len(data) + 1)} == {expected}
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ({"choices": [{"message": CALL, "finish_reason": "tool_calls"}], "usage": CHAT_USAGE}, TOOL_TURN),
+        ({"content": [BLOCK], "stop_reason": "tool_use", "usage": MESSAGES_USAGE}, TOOL_TURN),
+        (RESPONSE, TOOL_TURN),
+        (RESPONSE | {"output": [], "status": "incomplete"}, Outcome("length", "", 100, 7, 64)),
+        ([{"meta_info": META}], Outcome("length", "", 100, 7, 64)),
+        ({"choices": "something else"}, Outcome()),
+    ],
+)
+def test_whole_replies(body, expected):
+    assert read(json.dumps(body).encode(), False, 50) == expected

@@ -1,0 +1,58 @@
+"""Under overload a cold program is held, and served within its bound, while warm turns pass."""
+
+import asyncio
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from harness.clients import tokens
+from harness.daemons import stack
+from harness.engines import shared_engine
+from harness.overload import COLD_TOKENS, SIZE, overload
+from harness.stages import main, until
+
+
+async def stage_cold_waits_for_its_bound_while_warm_pass():
+    async with stack(shared_engine(disk=False), "--max-wait-s", 8) as (daemon, engine), overload(daemon) as warm:
+        cold = asyncio.create_task(daemon.turn("cold", tokens(COLD_TOKENS)))
+        await until(lambda: daemon.is_in_state("cold", "paused"), "the cold turn is held")
+
+        async def marked():
+            return "cold" in (await engine.state())["paused"]
+
+        await until(marked, "the engine knows that it is paused")
+        warm.clear()
+        await until(lambda: len(warm) >= 10, "warm turns have passed it")
+        assert not cold.done() and all(answer.cached == SIZE for answer in warm)
+        assert (await daemon.programs())["cold"]["held_for"] == "no_room"
+        waited_ms = int((await cold).headers["x-aginfer-wait-ms"])
+        assert await daemon.metric("gate_wait_seconds_count", grounds="deadline") >= 1
+        # The slack covers a busy machine. Without the bound the turn would never enter at all.
+        assert waited_ms < 10_000
+        return f"held for {waited_ms} ms of 8000, while {len(warm)} warm turns passed"
+
+
+async def stage_held_client_leaves_and_observe_releases():
+    async with stack(shared_engine(disk=False)) as (daemon, engine), overload(daemon):
+        leaver = asyncio.create_task(daemon.turn("leaver", tokens(COLD_TOKENS)))
+        stayer = asyncio.create_task(daemon.turn("stayer", tokens(COLD_TOKENS)))
+        for name in ("leaver", "stayer"):
+            await until(lambda name=name: daemon.is_in_state(name, "paused"), f"{name} is held")
+        leaver.cancel()
+        await until(lambda: daemon.is_in_state("leaver", "acting"), "its place is free")
+        assert await daemon.metric("held_requests") == 1
+        await daemon.call("PUT", "/aginfer/mode", {"mode": "observe"})
+        await stayer
+        assert await engine.resident("leaver") == 0
+
+
+async def stage_nothing_is_held_while_the_engine_idles():
+    async with stack(shared_engine(disk=False)) as (daemon, _):
+        for number in range(9):
+            await daemon.turn(f"p{number}", tokens(COLD_TOKENS), 1)
+        assert await daemon.metric("gate_wait_seconds_count", grounds="idle") == 9
+
+
+if __name__ == "__main__":
+    main(globals())

@@ -1,0 +1,80 @@
+"""What cannot work stops at start-up with its cause, and a plugin that is not switched on changes nothing."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from harness.clients import Client, tokens
+from harness.daemons import run_daemon
+from harness.engines import shared_engine
+from harness.fake_engine import FakeEngine, fake_engine
+from harness.models import random_model
+from harness.processes import AGINFER, Process, free_port, scratch
+from harness.stages import main, until
+
+STOCK = [sys.executable, "-m", "sglang.launch_server", "--max-total-tokens", 4096, "--model-path"]
+CPU = {"SGLANG_PLATFORM": "aginfer_cpu"}
+ON = CPU | {"AGINFER_NOTIFY_URL": "http://127.0.0.1:1"}
+
+
+async def check_refused(command, cause, env=None):
+    with Process(command, env) as process:
+        await until(lambda: not process.alive, "it gives up", 300)
+        assert process.popen.returncode == 78 and cause in process.log and "Traceback" not in process.log
+
+
+def daemon_for(url, *flags):
+    return [*AGINFER, "daemon", "--engine-url", url, "--port", free_port(), *flags]
+
+
+async def stage_plugin_off_is_stock():
+    port, prompt = free_port(), tokens(200)
+    url = f"http://127.0.0.1:{port}"
+    with Process([*STOCK, random_model(), "--port", port], CPU) as process:
+        process.wait_for_url(f"{url}/ready")
+        async with Client(url) as stock, shared_engine().client() as patched:
+            assert (await stock.turn("p", prompt)).same_as(await patched.turn("p", prompt))
+            assert not (await stock.call("GET", "/server_info"))["enable_hierarchical_cache"]
+        assert "impl=UnifiedRadixCache" in process.log
+        await check_refused(daemon_for(url), "has no aginfer plugin")
+
+
+async def stage_untested_sglang_is_refused():
+    info = scratch() / "sglang-9.9.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: sglang\nVersion: 9.9\n")
+    await check_refused([*STOCK, random_model()], "SGLang 9.9 is installed", ON | {"PYTHONPATH": str(info.parent)})
+
+
+async def stage_unsupported_cache_mode_is_refused():
+    await check_refused([*STOCK, random_model(), "--disable-radix-cache"], "remove --disable-radix-cache", ON)
+
+
+async def stage_bad_settings_are_refused():
+    async with fake_engine() as engine:
+        await check_refused(daemon_for("localhost:30000"), "is not a URL")
+        await check_refused(daemon_for(engine.url), "--max-wait-s", {"AGINFER_MAX_WAIT_S": "nan"})
+        await check_refused(daemon_for(engine.url, "--theta-lo", 0.95), "theta_lo < theta_hi")
+        await check_refused(daemon_for(engine.url, "--port", engine.port), "cannot listen on")
+
+
+async def stage_mismatch_at_first_contact_is_refused():
+    async with fake_engine() as engine:
+        engine.state["protocol"] = 2
+        await check_refused(daemon_for(engine.url), "speaks protocol 2")
+        engine.control_status = 401
+        await check_refused(daemon_for(engine.url), "AGINFER_TOKEN")
+
+
+async def stage_daemon_may_start_first():
+    engine = FakeEngine()
+    async with run_daemon(engine.url, "--theta-lo", 0.5, healthy=False) as daemon:
+        assert (await daemon.get("/ready")).status_code == (await daemon.get("/aginfer/state")).status_code == 503
+        async with engine.up():
+            await until(lambda: engine.thresholds["theta_lo"] == 0.5, "the engine is sent the thresholds")
+            assert await daemon.call("GET", "/aginfer/state") == engine.state
+
+
+if __name__ == "__main__":
+    main(globals())
