@@ -3,10 +3,12 @@
 import click
 
 from aginfer.bench.command import bench
-from aginfer.cli.services import daemon, engine, serve
+from aginfer.cli.services import daemon, doctor, engine, serve
 
 
-@click.group(commands=[serve, daemon, engine, bench], context_settings={"show_default": True, "max_content_width": 110})
+@click.group(
+    commands=[serve, daemon, engine, doctor, bench], context_settings={"show_default": True, "max_content_width": 110}
+)
 @click.version_option(package_name="aginfer")
 def main() -> None:
     """A KV-cache scheduler for LLM agents on SGLang."""

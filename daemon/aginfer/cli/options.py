@@ -46,7 +46,7 @@ def http_url(text: str) -> str:
     return text
 
 
-def _secret(text: str) -> str:
+def secret(text: str) -> str:
     if not (text.isascii() and text.isprintable()):
         raise click.BadParameter("it must be printable ASCII, with no line break at its end")
     return text.strip()
@@ -94,8 +94,8 @@ daemon_options = _together(
     option("--max-held", _COUNT, 4096, "Past this many held requests, a cold one gets 429."),
     option("--max-held-mib", _COUNT, 2048, "The same, for the size of their bodies."),
     option("--log-level", click.Choice(["debug", "info", "warning", "error"]), "info", "The least that is logged."),
-    option("--token", _secret, None, "Guards /aginfer/ on both sides. Prefer the variable.", metavar="TEXT"),
-    option("--engine-api-key", _secret, None, "SGLang's --api-key, if it has one.", metavar="TEXT"),
+    option("--token", secret, None, "Guards /aginfer/ on both sides. Prefer the variable.", metavar="TEXT"),
+    option("--engine-api-key", secret, None, "SGLang's --api-key, if it has one.", metavar="TEXT"),
 )
 
 engine_options = _together(

@@ -1,4 +1,4 @@
-"""`aginfer serve`, `daemon` and `engine`."""
+"""`aginfer serve`, `daemon`, `engine` and `doctor`."""
 
 import asyncio
 import os
@@ -8,16 +8,22 @@ from dataclasses import fields
 from typing import Any
 
 import click
+import structlog
 import uvloop
 from yarl import URL
 
-from aginfer.cli.options import PORT, ServiceCommand, daemon_options, engine_options, http_url, option, variable
+from aginfer.cli.options import PORT, ServiceCommand, daemon_options, engine_options, http_url, option, secret, variable
 from aginfer.control.daemon import Daemon
 from aginfer.control.settings import Settings
+from aginfer.doctor.checks import Plan, all_checks, preflight
+from aginfer.doctor.network import check_engine
 from aginfer.launch.engine import EngineOptions, engine_command
-from aginfer.launch.host import listen, raise_file_limit
+from aginfer.launch.host import raise_file_limit
 from aginfer.launch.supervisor import Child, supervise
+from aginfer.protocol import EXIT_CONFIG
 from aginfer.telemetry.logs import configure_logging
+
+log = structlog.get_logger()
 
 _LOOPBACK = "127.0.0.1"
 _ENGINE_GRACE_S = 5.0
@@ -51,9 +57,11 @@ def engine(aginfer_notify_url: str, **options: Any) -> None:
 @daemon_options
 def serve(engine_port: int, **options: Any) -> None:
     """Run the engine and the daemon, and restart either if it dies. Flags after `--` go to SGLang."""
+    preflight(_plan(engine_port=engine_port, **options))
     daemon_settings = {field.name: options.pop(field.name, None) for field in fields(Settings)}
     daemon_settings["engine_url"] = engine_url = f"http://{_LOOPBACK}:{engine_port}"
-    daemon_settings["token"] = token = daemon_settings["token"] or secrets.token_urlsafe()
+    chosen_token = daemon_settings["token"]
+    daemon_settings["token"] = token = chosen_token or secrets.token_urlsafe()
     daemon_settings["engine_api_key"] = daemon_settings["engine_api_key"] or _api_key_among(options["sglang_flags"])
     settings = Settings(**daemon_settings)
     configure_logging(settings.log_level)
@@ -61,14 +69,35 @@ def serve(engine_port: int, **options: Any) -> None:
     url = str(URL.build(scheme="http", host=reachable_at, port=settings.port))
 
     command, env = engine_command(EngineOptions(host=_LOOPBACK, port=engine_port, notify_url=url, **options))
-    with listen(_LOOPBACK, engine_port), listen(settings.host, settings.port):
-        pass  # Both ports are free, which is better learned now than after the model has loaded.
+    # A token made up here is known nowhere else, and dies with this process. A chosen one is never logged.
+    log.info("live_page", url=f"{url}/" if chosen_token else f"{url}/#token={token}")
     # Settings travel as variables, which keeps the secrets out of the process list.
     variables = {variable(name): str(value) for name, value in daemon_settings.items() if value is not None}
     engine_child = Child("engine", command, env | {"AGINFER_TOKEN": token}, f"{engine_url}/ready", _ENGINE_GRACE_S)
     daemon_command = [sys.executable, "-m", "aginfer", "daemon"]
     daemon_child = Child("daemon", daemon_command, os.environ | variables, f"{url}/health", settings.drain_s + 3)
     sys.exit(asyncio.run(supervise(engine_child, daemon_child, url)))
+
+
+@click.command(cls=ServiceCommand)
+@engine_options
+@option("--host", str, _LOOPBACK, "The address that the daemon will listen on.")
+@option("--port", PORT, 8300, "The daemon's port.")
+@option("--engine-port", PORT, 30000, "The engine's port, on loopback.")
+@option("--engine-url", http_url, None, "Check this running engine, and not the machine.", metavar="URL")
+@option("--token", secret, None, "That engine's token. Prefer the variable.", metavar="TEXT")
+@option("--engine-api-key", secret, None, "Its --api-key, if it has one.", metavar="TEXT")
+def doctor(engine_url: str | None, token: str | None, engine_api_key: str | None, **options: Any) -> None:
+    """Say why `aginfer serve` will or will not start here with these flags, and what to do about it."""
+    failed = False
+    for finding in [check_engine(engine_url, token, engine_api_key)] if engine_url else all_checks(_plan(**options)):
+        click.echo(finding)
+        failed |= finding.level == "FAIL"
+    sys.exit(EXIT_CONFIG if failed else 0)
+
+
+def _plan(**options: Any) -> Plan:
+    return Plan(**{field.name: options[field.name] for field in fields(Plan)})
 
 
 def _api_key_among(flags: tuple[str, ...]) -> str | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import signal
 from collections.abc import Iterator
 
@@ -21,6 +22,7 @@ from aginfer.errors import DeploymentError
 from aginfer.launch.host import listen
 from aginfer.outbound.queue import IntentQueue
 from aginfer.outbound.sender import Sender
+from aginfer.page.routes import page_routes
 from aginfer.policy.policy import Policy
 from aginfer.policy.settings import PolicySettings
 from aginfer.programs.tracker import Tracker
@@ -31,6 +33,7 @@ from aginfer.proxy.routes import Proxy
 from aginfer.telemetry.dump import write_dump
 from aginfer.telemetry.gauges import Gauges
 from aginfer.telemetry.metrics import Metrics
+from aginfer.telemetry.summary import log_summaries
 
 log = structlog.get_logger()
 
@@ -70,7 +73,7 @@ class Daemon:
 
         control = ControlRoutes(settings.token, self._loop, self._reader, self._health, metrics)
         app = Starlette(
-            routes=[*self._proxy.routes(), *control.routes()],
+            routes=[*self._proxy.routes(), *control.routes(), *page_routes()],
             exception_handlers={HTTPException: render_error, ClientDisconnect: render_error},
         )
         config = uvicorn.Config(
@@ -78,6 +81,7 @@ class Daemon:
         )
         config.timeout_keep_alive = _KEEP_ALIVE_S
         self._server = _Server(config)
+        self._stopping = asyncio.Event()
         self._status = 0
 
     async def run(self) -> int:
@@ -88,7 +92,12 @@ class Daemon:
         log.info("daemon_started", host=self._settings.host, port=self._settings.port, mode=self._settings.mode)
         async with self._client, self._relay:
             reading = self._reader.run(self._loop.on_view, lambda error: self._sender.count_failure("state", error))
-            tasks = [asyncio.create_task(job) for job in (reading, self._loop.run(), self._sender.run(), self._fuse())]
+            jobs = [reading, self._loop.run(), self._sender.run(), self._fuse(), log_summaries(self._queue)]
+            if os.environ.get("NOTIFY_SOCKET"):
+                from aginfer.telemetry.systemd import notify_systemd
+
+                jobs.append(notify_systemd(self._stopping))
+            tasks = [asyncio.create_task(job) for job in jobs]
             for task in tasks:
                 task.add_done_callback(self._on_task_done)
             await self._server.serve([listener])
@@ -120,6 +129,7 @@ class Daemon:
             return
         log.info("daemon_stopping", drain_s=drain_s)
         self._status = status
+        self._stopping.set()
         self._proxy.draining = True
         self._loop.dismiss_held("draining")
         self._server.config.timeout_graceful_shutdown = drain_s  # type: ignore[assignment]

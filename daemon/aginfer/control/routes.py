@@ -16,6 +16,7 @@ from aginfer.control.health import Health
 from aginfer.control.loop import ControlLoop
 from aginfer.control.reader import StateReader
 from aginfer.control.settings import Mode
+from aginfer.page.overview import overview
 from aginfer.programs.model import Program
 from aginfer.protocol import TOKEN_HEADER, ApplyFailedEvent, Event, Thresholds, control_denial
 from aginfer.proxy.errors import json_response
@@ -50,6 +51,7 @@ class ControlRoutes:
             ("state", ["GET"], self._state),
             ("thresholds", ["GET", "PUT"], self._thresholds),
             ("mode", ["GET", "PUT"], self._mode),
+            ("overview", ["GET"], self._overview),
             ("programs", ["GET"], self._programs),
             ("programs/{id:path}", ["DELETE"], self._end_program),
             ("abort_held", ["POST"], self._abort_held),
@@ -105,6 +107,10 @@ class ControlRoutes:
             self._loop.wake()
             log.info("mode_changed", mode=self._loop.mode)
         return json_response(_ModeBody(self._loop.mode))
+
+    async def _overview(self, _: Request) -> Response:
+        now = time.monotonic()
+        return json_response(overview(self._loop, self._reader.fresh_view(now), now))
 
     async def _programs(self, _: Request) -> Response:
         now = time.monotonic()

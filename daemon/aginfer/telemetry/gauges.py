@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from typing import get_args
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -11,6 +12,8 @@ from aginfer.control.loop import ControlLoop
 from aginfer.control.reader import StateReader
 from aginfer.outbound.queue import ENDPOINTS, IntentQueue
 from aginfer.outbound.sender import Sender
+from aginfer.policy.gate import Obstacle
+from aginfer.protocol import RankState
 
 _TIER_FIELDS = {
     "capacity_tokens": "The size of a tier.",
@@ -45,19 +48,32 @@ class Gauges(Collector):
         states = Counter(program.state for program in tracker.programs.values())
         by_state = {state: states[state] for state in ("reasoning", "acting", "paused", "ended")}
         yield _labelled(GaugeMetricFamily, "programs", "Tracked programs.", "state", by_state)
+        blocking = {obstacle: int(obstacle == self._loop.obstacle) for obstacle in get_args(Obstacle)}
+        yield _labelled(GaugeMetricFamily, "gate_obstacle", "1 for what holds the held requests.", "obstacle", blocking)
         for kind, name, about, counts in (
             (GaugeMetricFamily, "outbound_depth", "Undelivered intents.", queue.depths()),
             (CounterMetricFamily, "outbound_coalesced", "Intents merged with another.", queue.coalesced),
             (CounterMetricFamily, "outbound_lapsed", "Intents dropped as too old.", queue.lapsed),
         ):
             yield _labelled(kind, name, about, "endpoint", {endpoint: counts[endpoint] for endpoint in ENDPOINTS})
+        yield from _of_the_engine(view.state.ranks if view else [])
 
-        for field, about in _TIER_FIELDS.items():
-            family = GaugeMetricFamily(f"aginfer_tier_{field}", about, labels=["rank", "tier"])
-            for rank in view.state.ranks if view else ():
-                for tier, usage in rank.tiers.items():
-                    family.add_metric([str(rank.rank), tier], getattr(usage, field))
-            yield family
+
+def _of_the_engine(ranks: list[RankState]) -> Iterator[Metric]:
+    for field, about in _TIER_FIELDS.items():
+        family = GaugeMetricFamily(f"aginfer_tier_{field}", about, labels=["rank", "tier"])
+        for rank in ranks:
+            for tier, usage in rank.tiers.items():
+                family.add_metric([str(rank.rank), tier], getattr(usage, field))
+        yield family
+
+    prompts = CounterMetricFamily("aginfer_engine_prompt_tokens", "Prompt tokens of all requests.", labels=["rank"])
+    hits = CounterMetricFamily("aginfer_tier_hit_tokens", "Prompt tokens that a tier gave.", labels=["rank", "tier"])
+    for rank in ranks:
+        prompts.add_metric([str(rank.rank)], rank.prompt_tokens)
+        for tier in rank.tiers:
+            hits.add_metric([str(rank.rank), tier], rank.hit_tokens.get(tier, 0))
+    yield from (prompts, hits)
 
 
 def _labelled(

@@ -1,9 +1,13 @@
 """Counters and histograms. No label ever holds a client's text."""
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from typing import get_args
 
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+
+from aginfer.outbound.queue import ENDPOINTS
+from aginfer.policy.gate import Grounds
 from aginfer.programs.model import Outcome, Turn
-from aginfer.protocol import MigrateReply
+from aginfer.protocol import MigrateReply, Refusal
 
 _WAIT_BUCKETS_S = (0.005, 0.05, 0.25, 1, 2.5, 5, 10, 20, 30, 45, 60, 90, 120, 180, 240, 300)
 _LATENCY_BUCKETS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5)
@@ -11,6 +15,7 @@ _LATENCY_BUCKETS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25
 
 class Metrics:
     def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
@@ -35,6 +40,21 @@ class Metrics:
         )
         self.state_read_seconds = histogram("state_read_seconds", "Time to read the state.", _LATENCY_BUCKETS_S)
         self.policy_pass_seconds = histogram("policy_pass_seconds", "Time of a policy pass.", _LATENCY_BUCKETS_S)
+
+        # Prometheus sees no rate in a series' first sample, so each starts at zero.
+        for family, values in (
+            (self.turns, ("served", "unserved")),
+            (self.webhook_events, ("threshold", "apply_failed")),
+            (self.outbound_requests, ENDPOINTS),
+            (self.outbound_failures, (*ENDPOINTS, "state")),
+            (self.gate_wait_seconds, get_args(Grounds)),
+        ):
+            for value in values:
+                family.labels(value)
+        self.migrations.labels("applied", "none")
+        for reason in get_args(Refusal):
+            self.migrations.labels("skipped", reason)
+            self.migrations.labels("failed", reason)
 
     def count_turn(self, turn: Turn, outcome: Outcome | None) -> None:
         self.turns.labels("served" if outcome else "unserved").inc()

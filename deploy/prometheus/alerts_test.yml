@@ -1,0 +1,97 @@
+# promtool test rules alerts_test.yml
+# In each case the instance `well` stays just short of the alert.
+rule_files: [alerts.yml]
+
+tests:
+  - name: a daemon that is down, unlike one that restarts once
+    interval: 1m
+    input_series:
+      - {series: 'up{job="aginfer",instance="ill"}', values: 1 1 0x5}
+      - {series: 'up{job="aginfer",instance="well"}', values: 1 1 1 1 1 0 1}
+      - {series: 'up{job="other",instance="well"}', values: 0x7}
+    promql_expr_test:
+      - expr: &firing 'count by (alertname, instance) (ALERTS{alertstate="firing"})'
+        eval_time: 5m
+        exp_samples: [{labels: '{alertname="AginferDaemonDown",instance="ill"}', value: 1}]
+
+  - name: three restarts, unlike two
+    interval: 1m
+    input_series:
+      - {series: 'process_start_time_seconds{job="aginfer",instance="ill"}', values: 1x5 2x5 3x5 4x5}
+      - {series: 'process_start_time_seconds{job="aginfer",instance="well"}', values: 1x5 2x5 3x11}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples: [{labels: '{alertname="AginferDaemonRestarting",instance="ill"}', value: 1}]
+
+  - name: an engine that is gone, unlike one that is loading its model
+    interval: 1m
+    input_series:
+      - {series: 'aginfer_engine_up{instance="ill"}', values: 1 0x5}
+      - {series: 'aginfer_engine_up{instance="well"}', values: 1 1 1 0 0 0}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 5m
+        exp_samples: [{labels: '{alertname="AginferEngineUnreachable",instance="ill"}', value: 1}]
+
+  - name: work that is both old and failing, unlike either alone
+    interval: 1m
+    input_series:
+      - {series: 'aginfer_outbound_oldest_age_seconds{instance="ill"}', values: 0+60x5}
+      - {series: 'aginfer_outbound_consecutive_failures{instance="ill"}', values: 0+20x5}
+      - {series: 'aginfer_outbound_oldest_age_seconds{instance="well"}', values: 0+60x5}
+      - {series: 'aginfer_outbound_consecutive_failures{instance="well"}', values: 1x5}
+      - {series: 'aginfer_outbound_oldest_age_seconds{instance="well-too"}', values: 5x5}
+      - {series: 'aginfer_outbound_consecutive_failures{instance="well-too"}', values: 0+20x5}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 4m
+        exp_samples: [{labels: '{alertname="AginferOutboundStuck",instance="ill"}', value: 1}]
+
+  - name: many unserved turns, unlike a few or no traffic
+    interval: 1m
+    input_series:
+      - {series: 'aginfer_turns_total{instance="ill",outcome="served"}', values: 0+80x20}
+      - {series: 'aginfer_turns_total{instance="ill",outcome="unserved"}', values: 0+20x20}
+      - {series: 'aginfer_turns_total{instance="well",outcome="served"}', values: 0+92x20}
+      - {series: 'aginfer_turns_total{instance="well",outcome="unserved"}', values: 0+8x20}
+      - {series: 'aginfer_turns_total{instance="idle",outcome="served"}', values: 0x20}
+      - {series: 'aginfer_turns_total{instance="idle",outcome="unserved"}', values: 0x20}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples: [{labels: '{alertname="AginferTurnsFailing",instance="ill"}', value: 1}]
+
+  - name: many turns that enter by their deadline
+    interval: 1m
+    input_series:
+      - {series: 'aginfer_gate_wait_seconds_count{instance="ill",grounds="warm"}', values: 0+90x30}
+      - {series: 'aginfer_gate_wait_seconds_count{instance="ill",grounds="deadline"}', values: 0+10x30}
+      - {series: 'aginfer_gate_wait_seconds_count{instance="well",grounds="warm"}', values: 0+96x30}
+      - {series: 'aginfer_gate_wait_seconds_count{instance="well",grounds="deadline"}', values: 0+4x30}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 30m
+        exp_samples: [{labels: '{alertname="AginferOverloaded",instance="ill"}', value: 1}]
+
+  - name: prompts that are computed again
+    interval: 1m
+    input_series:
+      - {series: 'aginfer_prompt_tokens_total{instance="ill"}', values: 0+1000x30}
+      - {series: 'aginfer_recomputed_tokens_total{instance="ill"}', values: 0+600x30}
+      - {series: 'aginfer_prompt_tokens_total{instance="well"}', values: 0+1000x30}
+      - {series: 'aginfer_recomputed_tokens_total{instance="well"}', values: 0+250x30}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 30m
+        exp_samples: [{labels: '{alertname="AginferCacheThrashing",instance="ill"}', value: 1}]
+
+  - name: copies that fail, unlike migrations that are refused
+    interval: 1m
+    input_series:
+      - {series: 'aginfer_migrations_total{instance="ill",outcome="failed",reason="copy_failed"}', values: 0+3x20}
+      - {series: 'aginfer_migrations_total{instance="well",outcome="skipped",reason="stale"}', values: 0+50x20}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples: [{labels: '{alertname="AginferMigrationsFailing",instance="ill"}', value: 1}]
