@@ -32,8 +32,6 @@ _DEFAULTS = {
 
 def attach() -> None:
     os.environ.setdefault("SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE", "16G")
-    # How often SGLang looks whether the client of an unstreamed request has left. Its own default is 4 s.
-    os.environ.setdefault("SGLANG_REQUEST_STATE_WAIT_TIMEOUT", "1")
     io_struct.hook_custom_types(ControlReq, ControlReqOutput)
     _attach_to_options()
     _attach_to_scheduler()

@@ -20,6 +20,6 @@ def request_body(route, text, new_tokens=4, *, stream=False):
         "/v1/chat/completions": common | {"messages": messages, "max_tokens": new_tokens, "ignore_eos": True},
         "/v1/completions": common | {"prompt": text, "max_tokens": new_tokens, "ignore_eos": True},
         "/v1/messages": common | {"messages": messages, "max_tokens": new_tokens},
-        "/v1/responses": {"temperature": 0, "stream": stream, "input": text, "max_output_tokens": new_tokens},
+        "/v1/responses": common | {"input": text, "max_output_tokens": new_tokens},
         "/generate": {"text": text, "sampling_params": sampling, "stream": stream},
     }[route]

@@ -42,6 +42,7 @@ def start_engine(*flags, model=None, env=None):
     port, daemon_port, disk_dir = free_port(), free_port(), scratch()
     options = ["--device", "cpu", "--model", model or random_model(), "--port", port, "--disk-dir", disk_dir]
     options += ["--aginfer-notify-url", f"http://127.0.0.1:{daemon_port}"]
+    flags = "--served-model-name", "default", *flags
     process = Process(
         [*AGINFER, "engine", *options, "--", "--max-total-tokens", HBM_TOKENS, *flags], AUDITS | (env or {})
     )

@@ -29,6 +29,8 @@ def engine_command(options: EngineOptions) -> tuple[list[str], dict[str, str]]:
     if not host.has_sglang():
         raise DeploymentError(f"SGLang is not installed. Install it with:\n\n    {host.install_command(gpu=gpu)}\n")
     env = os.environ | {"AGINFER_NOTIFY_URL": options.notify_url, "PATH": host.search_path()}
+    # How often SGLang looks whether the client of an unstreamed request has left. Its own default is 4 s.
+    env.setdefault("SGLANG_REQUEST_STATE_WAIT_TIMEOUT", "1")
     if not gpu:
         env["SGLANG_PLATFORM"] = "aginfer_cpu"
     flags = ["--host", options.host, "--port", str(options.port)]
