@@ -7,6 +7,7 @@ from aginfer.policy.ranking import Ranking
 from aginfer.policy.settings import PolicySettings
 from aginfer.policy.view import EngineView
 from aginfer.programs.model import Turn
+from aginfer.programs.prefill import relative_work
 from aginfer.programs.tracker import Tracker
 
 Grounds = Literal["open", "warm", "room", "idle", "deadline"]
@@ -14,7 +15,7 @@ Obstacle = Literal["no_room", "hbm_locked", "prefill_backlog"]
 
 _QUEUE_REPORT_LAG_S = 0.5
 """How long an admitted request may take to reach the scheduler, and so to show in a reading."""
-_PREFILL_SLOWDOWN = 1.3
+_ONE_SHOT_SHARE = 0.02
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +39,8 @@ def admit_if_warm(turn: Turn, view: EngineView | None, settings: PolicySettings)
         return Admission(turn, "open", turn.prompt_tokens - turn.repeated_tokens)
     missing = _missing_tokens(turn, view)
     cached = turn.prompt_tokens - missing
-    small = missing <= min(settings.small_turn_tokens, view.capacity_tokens // 100)
+    small_tokens = min(settings.small_turn_tokens, view.capacity_tokens // 100)
+    small = relative_work(cached, turn.prompt_tokens) <= relative_work(0, small_tokens)
     if small or cached >= max(settings.warm_share * turn.repeated_tokens, turn.prompt_tokens / 2):
         return Admission(turn, "warm", missing)
     return None
@@ -61,35 +63,48 @@ def decide_gate(
     for turn in tracker.held:
         if warm := admit_if_warm(turn, view, settings):
             admit(turn, "warm", warm.missing_tokens)
-        elif now >= turn.arrived_at + settings.max_wait_s:
-            admit(turn, "deadline", _missing_tokens(turn, view))
         else:
             cold[turn] = _missing_tokens(turn, view)
 
-    while cold:
-        oldest, smallest = next(iter(cold)), min(cold, key=cold.__getitem__)
-        grounds: Grounds
-        if not tracker.turns_in_engine and not decision.admissions:
-            grounds = "idle"
-        elif view.locked_share > settings.thresholds.theta_crit:
+    queued = view.queued + len(decision.admissions)
+    for turn in _due(cold, now + backlog_s + queued * tracker.prefill.queued_hit_s, tracker, settings, now):
+        admit(turn, "deadline", cold.pop(turn))
+
+    # When nobody comes back, there is no warm turn or idle program to protect.
+    is_one_shot = tracker.continuing_share < _ONE_SHOT_SHARE
+    # Room goes to the largest, so that those left to be evicted and rebuilt are the cheapest for their size.
+    for turn in list(cold) if is_one_shot else sorted(cold, key=cold.__getitem__, reverse=True):
+        if view.locked_share > settings.thresholds.theta_crit:
             decision.obstacle = "hbm_locked"
-            break
+        elif is_one_shot:
+            admit(turn, "room", cold.pop(turn))
         elif backlog_s > settings.prefill_backlog_s:
             decision.obstacle = "prefill_backlog"
-            break
-        elif cold[smallest] <= room:
-            grounds = "room"
-        elif now >= _latest_start(cold, tracker, settings):
-            grounds = "deadline"
-        else:
+        elif cold[turn] > room:
             decision.obstacle = "no_room"
-            break
-        turn = oldest if now >= _latest_start(cold, tracker, settings) else smallest
-        admit(turn, grounds, cold.pop(turn))
+        else:
+            admit(turn, "room", cold.pop(turn))
+
+    if cold and not tracker.turns_in_engine and not decision.admissions:
+        turn = min(cold, key=cold.__getitem__)
+        admit(turn, "idle", cold.pop(turn))
 
     if cold:
         decision.next_deadline = next(iter(cold)).arrived_at + settings.max_wait_s
+    else:
+        decision.obstacle = None
     return decision
+
+
+def _due(cold: dict[Turn, int], free_at: float, tracker: Tracker, settings: PolicySettings, now: float) -> list[Turn]:
+    """The oldest turns, up to the last that has waited its limit or would be late with all before it prefilled."""
+    count, first_token_at = 0, free_at
+    for position, (turn, missing) in enumerate(cold.items(), 1):
+        first_token_at += _prefill_s(turn, missing, tracker)
+        deadline = turn.arrived_at + settings.max_wait_s
+        if now >= deadline or first_token_at >= deadline + settings.overrun * settings.max_wait_s:
+            count = position
+    return list(cold)[:count]
 
 
 def _missing_tokens(turn: Turn, view: EngineView) -> int:
@@ -108,12 +123,3 @@ def _still_prefilling(view: EngineView, tracker: Tracker) -> list[Turn]:
         if view.read_at < (turn.admitted_at or 0) + _QUEUE_REPORT_LAG_S
         or (view.queued and view.cached_tokens(turn.program) < turn.prompt_tokens * 0.9)
     ]
-
-
-def _latest_start(cold: dict[Turn, int], tracker: Tracker, settings: PolicySettings) -> float:
-    """When the oldest must enter, for all to enter by their deadlines one prefill at a time."""
-    latest, ahead_s = float("inf"), 0.0
-    for turn, missing in cold.items():
-        latest = min(latest, turn.arrived_at + settings.max_wait_s - ahead_s)
-        ahead_s += _prefill_s(turn, missing, tracker) * _PREFILL_SLOWDOWN
-    return latest

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from aginfer.policy.announcer import Announcer
 from aginfer.policy.gate import Admission, GateDecision, admit_if_warm, decide_gate
 from aginfer.policy.migrations import plan_migrations
-from aginfer.policy.ranking import IN_ENGINE_VALUE, open_value, rank
+from aginfer.policy.ranking import IN_ENGINE_VALUE, in_engine_value, open_value, rank
 from aginfer.policy.settings import PolicySettings
 from aginfer.policy.view import EngineView
 from aginfer.programs.model import Turn
@@ -46,7 +46,8 @@ class Policy:
 
         ranking = rank(view, tracker, self.settings, now)
         gate = decide_gate(view, tracker, ranking, self.settings, now)
-        ranking.values.update((admission.turn.program.id, IN_ENGINE_VALUE) for admission in gate.admissions)
+        for admission in gate.admissions:
+            ranking.values[admission.turn.program.id] = in_engine_value(admission.turn, tracker)
         migrations = []
         # A second plan from one reading would repeat the first.
         if view is not earlier:
@@ -60,6 +61,6 @@ class Policy:
         """The gate opens, and only traffic makes orders. That is how a dead engine matters only if it is needed."""
         gate = GateDecision([admission for turn in tracker.held if (admission := self.on_arrival(turn, None))])
         values = dict.fromkeys(arrivals, IN_ENGINE_VALUE)
-        values |= {program.id: open_value(program) for program in tracker.programs.values() if program.turns}
+        values |= {program.id: open_value(program) for program in tracker.open_programs.values()}
         self._announcer.forget(arrivals)
         return Decisions(gate, [], [], self._announcer.hints(values, now))

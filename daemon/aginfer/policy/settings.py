@@ -7,13 +7,19 @@ from aginfer.protocol import DEFAULT_THRESHOLDS, Thresholds
 class PolicySettings:
     max_wait_s: float = 240.0
     thresholds: Thresholds = DEFAULT_THRESHOLDS
-    fill: float = 0.93
+    overrun: float = 0.18
+    """A held turn enters early if its first token would otherwise be later than `max_wait_s` by this share of it."""
+    fill: float = 0.91
     """The share of HBM and DRAM that the gate hands out. The rest absorbs growth, and KV in transit."""
-    yield_after: float = 0.5
-    """An idle program yields its place to a held one if it is not expected for this share of `max_wait_s`."""
+    yield_after: float = 2.0
+    """An idle program yields its place to a held one if it is not expected for this many times `max_wait_s`."""
+    slack_yield_after: float = 0.25
+    """The same while the engine is short of work, when a rebuild takes time from few others."""
+    slack_locked_share: float = 0.5
+    """The engine is short of work while running requests lock less of HBM than this."""
     warm_share: float = 0.8
     """A turn is warm if this much of what it repeats is cached, and that is at least half of its prompt."""
-    small_turn_tokens: int = 2048
-    """A turn that misses no more than this, and no more than 1% of memory, is not worth holding."""
-    prefill_backlog_s: float = 0.5
+    small_turn_tokens: int = 8192
+    """A turn is not worth holding if it costs no more than a new prompt of this size, or of 1% of memory."""
+    prefill_backlog_s: float = 2.0
     """Cold turns stop entering while the engine has this much prefill to do, since warm ones queue behind them."""

@@ -39,7 +39,10 @@ class Turn:
     first_token_at: float | None = None
     missing_tokens: int = 0
     """What the engine was expected to compute, when the turn was admitted."""
-    had_prefill_to_itself: bool = False
+    at_head_s: float = 0.0
+    """The time before its first token in which no other turn gave one."""
+    was_queued: bool = False
+    """Another turn gave its first token while this one waited in the engine."""
 
 
 @dataclass(eq=False, slots=True)

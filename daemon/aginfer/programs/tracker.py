@@ -1,6 +1,6 @@
 """Programs and their open turns. A turn arrives, is admitted, gives its first token and finishes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from aginfer.programs.model import Outcome, Program, Prompt, Turn
 from aginfer.programs.prefill import PrefillCost
@@ -10,6 +10,7 @@ _REVIEW_INTERVAL_S = 2.0
 _TOMBSTONE_S = 30.0
 _END_REPEAT_S = 2.0
 _SHORTEST_REWRITE_TOKENS = 256
+_RECENT_TURNS = 32
 
 
 class TooManyPrograms(Exception):
@@ -21,7 +22,7 @@ class Tracker:
         self._idle_expiry_s = idle_expiry_s
         self._max_programs = max_programs
         self._token_scale = 1.0
-        self._reviewed_at = float("-inf")
+        self._reviewed_at = self._first_token_at = float("-inf")
         self._ended_at: dict[str, float] = {}
         self._newly_ended: dict[str, None] = {}
         self.programs: dict[str, Program] = {}
@@ -29,7 +30,11 @@ class Tracker:
         self.held: dict[Turn, None] = {}
         """Oldest first."""
         self.prefilling: dict[Turn, None] = {}
+        self.open_programs: dict[str, Program] = {}
+        """Those with a turn held or in the engine."""
         self.turns_in_engine = 0
+        self.continuing_share = 1.0
+        """Of the turns served lately, those that were not their program's first."""
         self.returns = ReturnTimes()
         self.prefill = PrefillCost()
 
@@ -43,6 +48,7 @@ class Tracker:
         repeated = round(prompt.repeats(program.prompt) * scale) if program.prompt else program.tokens
         turn = Turn(program, prompt, now, tokens, min(repeated, tokens))
         program.turns.append(turn)
+        self.open_programs[program_id] = program
         program.ended, program.ending = False, None
         self.held[turn] = None
         return turn
@@ -50,18 +56,22 @@ class Tracker:
     def admit(self, turn: Turn, missing_tokens: int, now: float) -> None:
         del self.held[turn]
         turn.admitted_at, turn.missing_tokens = now, missing_tokens
-        turn.had_prefill_to_itself = sum(other.missing_tokens for other in self.prefilling) < missing_tokens / 4
         self.prefilling[turn] = None
         self.turns_in_engine += 1
 
     def first_token(self, turn: Turn, now: float) -> None:
-        turn.first_token_at = now
+        admitted_at = now if turn.admitted_at is None else turn.admitted_at
+        turn.was_queued = self._first_token_at > admitted_at
+        turn.at_head_s = now - max(admitted_at, self._first_token_at)
+        turn.first_token_at = self._first_token_at = now
         self.prefilling.pop(turn, None)
 
     def finish(self, turn: Turn, outcome: Outcome | None, now: float) -> None:
         """Every turn must come here, once. With no outcome it failed, or its client left."""
         program = turn.program
         program.turns.remove(turn)
+        if not program.turns:
+            del self.open_programs[program.id]
         self.held.pop(turn, None)
         self.prefilling.pop(turn, None)
         self.turns_in_engine -= turn.admitted_at is not None
@@ -84,6 +94,13 @@ class Tracker:
             del self.programs[program_id]
             self._bury(program_id, now)
         return True
+
+    def idle_from(self, since: float) -> Iterator[Program]:
+        """The programs whose latest turn finished at or after `since`, found without a look at the others."""
+        for program in reversed(self.programs.values()):
+            if program.idle_since < since:
+                return
+            yield program
 
     def return_rate_per_s(self, program: Program, now: float) -> float:
         """Hits for each second that an idle program's KV is kept."""
@@ -141,9 +158,10 @@ class Tracker:
             program.token_scale = outcome.prompt_tokens / prompt.tokens
             # Weighted by size, since a chat template dwarfs a short prompt.
             self._token_scale += (program.token_scale - self._token_scale) * min(0.2, prompt.tokens / 2000)
-        if turn.had_prefill_to_itself and turn.first_token_at is not None and turn.admitted_at is not None:
+        if turn.first_token_at is not None:
             cached = tokens - turn.missing_tokens if outcome.cached_tokens is None else outcome.cached_tokens
-            self.prefill.observe(max(cached, 0), tokens, turn.first_token_at - turn.admitted_at)
+            self.prefill.observe(max(cached, 0), tokens, turn.at_head_s, was_queued=turn.was_queued)
+        self.continuing_share += (bool(program.tokens) - self.continuing_share) / _RECENT_TURNS
         comparable = min(program.tokens, turn.prompt_tokens)
         rewritten = comparable >= _SHORTEST_REWRITE_TOKENS and turn.repeated_tokens < comparable / 2
         program.rewrites = program.rewrites + 1 if rewritten else 0
@@ -151,3 +169,6 @@ class Tracker:
         program.ending = f"{'later' if program.served_turns else 'first'}/{outcome.stop}/{outcome.tool}"
         program.tokens, program.prompt, program.served_at = tokens, prompt, now
         program.served_turns += 1
+        parent = self.programs.get(program.parent or "")
+        if parent and parent is not program and parent.ending is not None:
+            parent.ending = "subagent"

@@ -83,13 +83,12 @@ class Cache:
         node.doubled -= spared
         copied = tokens - spared
         fits = not copied or (self._write_back and self._clear_dram(copied))
-        node.doubled += spared
         if not fits:
             self.drop(node, keep + spared)
-            tokens, copied = spared, 0
-        node.in_hbm, node.doubled = keep, min(node.doubled, keep)
-        self.used_hbm_tokens -= tokens
+            copied = 0
+        self.used_hbm_tokens -= spared + copied
         self.used_dram_tokens += copied
+        node.in_hbm = keep
         return copied
 
     def _take_hbm(self, tokens: int) -> None:
