@@ -135,3 +135,7 @@ def test_available_memory_is_within_the_machine():
 def test_gpu_against_the_code_in_torch(architectures, sm, level):
     finding = check_gpus(Torch("2.15.0", "13.0", architectures.split(), [Gpu("A card", sm, GIB)]))
     assert finding.level == level and f"sm_{sm}" in finding.cause
+
+
+def test_a_cpu_engine_fits_a_small_machine():
+    assert check_memory([], 4 * GIB, gpu=False).level == "ok"

@@ -37,8 +37,9 @@ class Plan:
 
 def preflight(plan: Plan) -> None:
     """The checks that take a moment. Only a failure that is certain stops the start."""
-    findings = [*_basics(plan, plan.uses_gpu()), *check_caches(_QUICK_CACHE_PATHS)]
-    findings.append(check_memory(plan.sglang_flags, available_bytes()))
+    gpu = plan.uses_gpu()
+    findings = [*_basics(plan, gpu), *check_caches(_QUICK_CACHE_PATHS)]
+    findings.append(check_memory(plan.sglang_flags, available_bytes(), gpu=gpu))
     for finding in findings:
         if finding.level != "ok":
             click.echo(finding, err=True)
@@ -56,7 +57,8 @@ def all_checks(plan: Plan) -> Iterator[Finding]:
     if host.has_sglang():
         finding, torch = check_imports(gpu=gpu)
         yield finding
-    yield check_memory(plan.sglang_flags, available_bytes(), torch.gpus[0].memory_bytes if torch and torch.gpus else 0)
+    gpu_bytes = torch.gpus[0].memory_bytes if torch and torch.gpus else 0
+    yield check_memory(plan.sglang_flags, available_bytes(), gpu_bytes, gpu=gpu)
     if not gpu:
         yield Finding("ok", "gpu", "none is used: the engine will run on the CPU")
     elif torch:

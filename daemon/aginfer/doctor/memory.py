@@ -8,8 +8,6 @@ from pathlib import Path
 
 from aginfer.doctor.finding import Finding
 
-_RESERVE_BYTES = 10 << 30
-"""What SGLang refuses to allocate from."""
 _KV_SHARE_OF_GPU = 0.6
 """A guess, since the true share depends on the model's weights."""
 
@@ -20,7 +18,7 @@ def available_bytes() -> int:
     return min([int(free_kib) << 10, *_cgroup_limits()])
 
 
-def check_memory(flags: Sequence[str], free_bytes: int, gpu_bytes: int = 0) -> Finding:
+def check_memory(flags: Sequence[str], free_bytes: int, gpu_bytes: int = 0, *, gpu: bool = True) -> Finding:
     """`gpu_bytes` is the memory of one GPU, where that is known."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--hicache-size", type=float, default=0)
@@ -33,15 +31,16 @@ def check_memory(flags: Sequence[str], free_bytes: int, gpu_bytes: int = 0) -> F
     except argparse.ArgumentError as error:
         return Finding("FAIL", "memory", str(error), "correct that flag", is_certain=False)
     ranks = max(1, options.tp_size * options.dp_size // max(1, options.nnodes))
-    room_gb = max(0, free_bytes - _RESERVE_BYTES) / 1e9
-    room = f"{room_gb:.1f} GB of host memory is free beyond SGLang's reserve of 10 GiB"
+    reserve_gib = 10 if gpu else 1  # What SGLang refuses to allocate from.
+    room_gb = max(0, free_bytes - (reserve_gib << 30)) / 1e9
+    room = f"{room_gb:.1f} GB of host memory is free beyond SGLang's reserve of {reserve_gib} GiB"
     more = "free some memory, or raise the container's limit"
 
     if (wanted_gb := options.hicache_size * ranks) > room_gb:
         fix = f"pass --hicache-size {int(room_gb / ranks)} or less, or {more}" if room_gb >= ranks else more
         return Finding("FAIL", "memory", f"the DRAM tier needs {wanted_gb:g} GB, and only {room}", fix)
     if not room_gb:
-        cause = f"the DRAM tier has no room: {free_bytes / 1e9:.1f} GB is free, and SGLang keeps 10 GiB in reserve"
+        cause = f"the DRAM tier has no room: {free_bytes / 1e9:.1f} GB is free, and SGLang keeps {reserve_gib} GiB"
         return Finding("FAIL", "memory", cause, more, is_certain=False)
     likely_gb = (options.hicache_ratio or 2.0) * _KV_SHARE_OF_GPU * gpu_bytes * ranks / 1e9
     if not wanted_gb and likely_gb > room_gb:

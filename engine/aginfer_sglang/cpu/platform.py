@@ -42,6 +42,8 @@ def attach() -> None:
     from sglang.srt.server_args import ServerArgs
 
     common.ALLOC_MEMORY_FUNCS["cpu"] = common.alloc_with_pin_memory
+    # SGLang leaves 10 GiB of host memory alone, which is more than many laptops have free.
+    base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 1 << 30
     mha.transfer_kv_direct = _copy_rows
     # Pinning needs a GPU driver, and a disk read into a buffer that could not be pinned fails with only a log line.
     base.HostKVCache.pin_memory = property(lambda _pool: False, lambda _pool, _value: None)
