@@ -15,7 +15,6 @@ Obstacle = Literal["no_room", "hbm_locked", "prefill_backlog"]
 
 _QUEUE_REPORT_LAG_S = 0.5
 """How long an admitted request may take to reach the scheduler, and so to show in a reading."""
-_ONE_SHOT_SHARE = 0.02
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +70,7 @@ def decide_gate(
         admit(turn, "deadline", cold.pop(turn))
 
     # When nobody comes back, there is no warm turn or idle program to protect.
-    is_one_shot = tracker.continuing_share < _ONE_SHOT_SHARE
+    is_one_shot = tracker.is_one_shot
     # Room goes to the largest, so that those left to be evicted and rebuilt are the cheapest for their size.
     for turn in list(cold) if is_one_shot else sorted(cold, key=cold.__getitem__, reverse=True):
         if view.locked_share > settings.thresholds.theta_crit:

@@ -11,6 +11,7 @@ _TOMBSTONE_S = 30.0
 _END_REPEAT_S = 2.0
 _SHORTEST_REWRITE_TOKENS = 256
 _RECENT_TURNS = 32
+_ONE_SHOT_SHARE = 0.02
 
 
 class TooManyPrograms(Exception):
@@ -22,6 +23,7 @@ class Tracker:
         self._idle_expiry_s = idle_expiry_s
         self._max_programs = max_programs
         self._token_scale = 1.0
+        self._continuing_share = 1.0
         self._reviewed_at = self._first_token_at = float("-inf")
         self._ended_at: dict[str, float] = {}
         self._newly_ended: dict[str, None] = {}
@@ -33,10 +35,13 @@ class Tracker:
         self.open_programs: dict[str, Program] = {}
         """Those with a turn held or in the engine."""
         self.turns_in_engine = 0
-        self.continuing_share = 1.0
-        """Of the turns served lately, those that were not their program's first."""
         self.returns = ReturnTimes()
         self.prefill = PrefillCost()
+
+    @property
+    def is_one_shot(self) -> bool:
+        """Hardly any turn served lately continued a program, so the traffic is not from agents that can be followed."""
+        return self._continuing_share < _ONE_SHOT_SHARE
 
     def arrive(self, program_id: str, prompt: Prompt, now: float) -> Turn:
         program = self.programs.get(program_id) or self._add(program_id, now)
@@ -103,7 +108,9 @@ class Tracker:
             yield program
 
     def return_rate_per_s(self, program: Program, now: float) -> float:
-        """Hits for each second that an idle program's KV is kept."""
+        """Hits for each second that an idle program's KV is kept. At 0 its eviction is left to LRU."""
+        if self.is_one_shot:
+            return 0.0
         # A program that rewrites its prompt every turn comes back without needing what it left.
         return self.returns.hit_rate_per_s(program.ending, now - program.idle_since) / max(1, program.rewrites) ** 4
 
@@ -161,7 +168,7 @@ class Tracker:
         if turn.first_token_at is not None:
             cached = tokens - turn.missing_tokens if outcome.cached_tokens is None else outcome.cached_tokens
             self.prefill.observe(max(cached, 0), tokens, turn.at_head_s, was_queued=turn.was_queued)
-        self.continuing_share += (bool(program.tokens) - self.continuing_share) / _RECENT_TURNS
+        self._continuing_share += (bool(program.tokens) - self._continuing_share) / _RECENT_TURNS
         comparable = min(program.tokens, turn.prompt_tokens)
         rewritten = comparable >= _SHORTEST_REWRITE_TOKENS and turn.repeated_tokens < comparable / 2
         program.rewrites = program.rewrites + 1 if rewritten else 0

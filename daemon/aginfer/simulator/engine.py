@@ -96,7 +96,8 @@ class Engine:
         written_before, loaded_tokens = cache.written_back_tokens, 0
         batch: list[tuple[_Job, int]] = []
         budget = hardware.chunk_tokens
-        if job := self._chunked:
+        if self._chunked:
+            job = self._chunked
             batch.append((job, min(job.prefill_tokens, budget - self._tokens_ahead_of(job))))
             budget -= batch[0][1]
             self._chunked = job if batch[0][1] < job.prefill_tokens else None
