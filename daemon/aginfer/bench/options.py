@@ -47,23 +47,26 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
 }
 
 
-def workload_options(synthetic: Settings = SYNTHETIC) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def workload_options(
+    synthetic: Settings = SYNTHETIC, omit: tuple[str, ...] = ()
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Adds the options to a command, which receives them as one argument, `workload`.
 
-    `synthetic` holds the defaults for a run without a trace.
+    `synthetic` holds the defaults for a run without a trace. The command declares those in `omit` itself.
     """
+    options = {name: option for name, option in _OPTIONS.items() if name not in omit}
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
         def with_workload(trace: tuple[Path, ...], **values: Any) -> None:
-            given = {name: value for name in _OPTIONS if (value := values.pop(name)) is not None}
+            given = {name: value for name in options if (value := values.pop(name)) is not None}
             try:
                 workload = _build(trace, replace(STANDARD if trace else synthetic, **given))
             except TraceError as error:
                 raise click.ClickException(str(error)) from None
             command(workload=workload, **values)
 
-        for name, (kind, text) in reversed(_OPTIONS.items()):
+        for name, (kind, text) in reversed(options.items()):
             if kind is click.BOOL:
                 click.option(_flag(name), is_flag=True, default=None, help=text)(with_workload)
             else:

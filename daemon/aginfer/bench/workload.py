@@ -1,10 +1,12 @@
 """Draws the programs of a run. Nothing here depends on timing, so every arm gets the same draws."""
 
+import copy
 import random
 from collections.abc import Iterator
 from itertools import count
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from aginfer.bench.instance import Instance
 from aginfer.bench.settings import Settings
@@ -56,6 +58,19 @@ class Workload:
     def peak_prompt_tokens(self) -> int:
         peak = max(turn.prompt_tokens for program in self.programs for turn in self._turns(program))
         return max(1, peak // self.settings.token_divisor)
+
+    @property
+    def peak_context_tokens(self) -> int:
+        """The most that a prompt and its reply take together."""
+        divisor = self.settings.token_divisor
+        turns = (turn for program in self.programs for turn in self._turns(program))
+        return max(max(1, turn.prompt_tokens // divisor) + max(1, turn.output_tokens // divisor) for turn in turns)
+
+    def redrawn(self, programs: int, seed: int) -> "Workload":
+        """The same programs to draw from, with another number of slots and another seed."""
+        other = copy.copy(self)
+        other.settings = replace(self.settings, programs=programs, seed=seed)
+        return other
 
     def slots(self) -> list[Slot]:
         """Fresh slots in order of start, the same on every call. An open loop has one a request."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from aginfer.bench.records import TurnRecord
 from aginfer.bench.score import Summary, score
+from aginfer.bench.settings import Window
 from aginfer.bench.workload import Workload
 from aginfer.policy.policy import Policy
 from aginfer.policy.settings import PolicySettings
@@ -40,11 +41,16 @@ class Setup:
     policy_settings: PolicySettings = field(default_factory=lambda: PolicySettings(max_wait_s=60.0))
     levers_off: tuple[Lever, ...] = ()
     reveal_stops: bool = False
-    aging_factor: float = 0.1
+    aging_factor: float = 0.15
 
 
 def run(policy: str, workload: Workload, setup: Setup) -> Summary:
-    return score(replay(policy, workload, setup), workload.settings.window, setup.hardware.idle_costs)
+    records, window = replay(policy, workload, setup), workload.settings.window
+    ends_s = [record.done_s for record in records if record.done_s is not None]
+    # As in the benchmark, a trace that runs out ends the window with its last reply.
+    if workload.open_loop and len(ends_s) == len(workload.programs) and max(ends_s) > window.start_s:
+        window = Window(window.start_s, max(ends_s))
+    return score(records, window, setup.hardware.idle_costs)
 
 
 def replay(policy: str, workload: Workload, setup: Setup) -> list[TurnRecord]:
