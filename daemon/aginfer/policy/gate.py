@@ -69,29 +69,27 @@ def decide_gate(
     for turn in _due(cold, now + backlog_s + queued * tracker.prefill.queued_hit_s, tracker, settings, now):
         admit(turn, "deadline", cold.pop(turn))
 
-    # When nobody comes back, there is no warm turn or idle program to protect.
-    is_one_shot = tracker.is_one_shot
     # Room goes to the largest, so that those left to be evicted and rebuilt are the cheapest for their size.
-    for turn in list(cold) if is_one_shot else sorted(cold, key=cold.__getitem__, reverse=True):
+    # When nobody comes back, there is no such choice to make, and no warm turn or idle program to protect.
+    is_one_shot = tracker.is_one_shot
+    in_order = list(cold) if is_one_shot else sorted(cold, key=cold.__getitem__, reverse=True)
+    if cold and not tracker.turns_in_engine and not decision.admissions:
+        turn = next((turn for turn in in_order if cold[turn] <= room), in_order[0 if is_one_shot else -1])
+        in_order.remove(turn)
+        admit(turn, "idle", cold.pop(turn))
+
+    for turn in in_order:
         if view.locked_share > settings.thresholds.theta_crit:
             decision.obstacle = "hbm_locked"
-        elif is_one_shot:
-            admit(turn, "room", cold.pop(turn))
-        elif backlog_s > settings.prefill_backlog_s:
+        elif not is_one_shot and backlog_s > settings.prefill_backlog_s:
             decision.obstacle = "prefill_backlog"
-        elif cold[turn] > room:
+        elif not is_one_shot and cold[turn] > room:
             decision.obstacle = "no_room"
         else:
             admit(turn, "room", cold.pop(turn))
 
-    if cold and not tracker.turns_in_engine and not decision.admissions:
-        turn = min(cold, key=cold.__getitem__)
-        admit(turn, "idle", cold.pop(turn))
-
     if cold:
         decision.next_deadline = next(iter(cold)).arrived_at + settings.max_wait_s
-    else:
-        decision.obstacle = None
     return decision
 
 

@@ -38,7 +38,7 @@ def rank(view: EngineView, tracker: Tracker, settings: PolicySettings, now: floa
         committed += view.footprint_tokens(program)
 
     is_slack = view.locked_share < settings.slack_locked_share
-    yield_after_s = (settings.slack_yield_after if is_slack else settings.yield_after) * settings.max_wait_s
+    yield_after_s = settings.slack_yield_after_s if is_slack else settings.yield_after_s
     # Most tracked programs ended long ago and own nothing, so the owners are the shorter list.
     for idle in (*map(tracker.programs.get, view.owned_tokens), *tracker.idle_from(view.read_at)):
         if idle is None or idle.id in values or not (tokens := view.cached_tokens(idle)):

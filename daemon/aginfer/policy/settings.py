@@ -11,9 +11,9 @@ class PolicySettings:
     """A held turn enters early if its first token would otherwise be later than `max_wait_s` by this share of it."""
     fill: float = 0.91
     """The share of HBM and DRAM that the gate hands out. The rest absorbs growth, and KV in transit."""
-    yield_after: float = 2.0
-    """An idle program yields its place to a held one if it is not expected for this many times `max_wait_s`."""
-    slack_yield_after: float = 0.25
+    yield_after_s: float = 120.0
+    """An idle program yields its place to a held one if it is not expected for this long."""
+    slack_yield_after_s: float = 15.0
     """The same while the engine is short of work, when a rebuild takes time from few others."""
     slack_locked_share: float = 0.5
     """The engine is short of work while running requests lock less of HBM than this."""
