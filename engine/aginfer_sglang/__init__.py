@@ -1,7 +1,7 @@
 """aginfer's SGLang plugin: mechanism only. Every module here is internal.
 
 `rank/` runs in each scheduler process and `server/` in the HTTP process. `seams`, `rank/cache`, `rank/tiers`,
-`rank/agent`, `server/link` and `cpu/` are the modules that reach into SGLang.
+`rank/pages`, `rank/agent`, `server/link` and `cpu/` are the modules that reach into SGLang.
 """
 
 import os

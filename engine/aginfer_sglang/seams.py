@@ -4,20 +4,23 @@ import argparse
 import os
 from typing import Any
 
+import torch
 from sglang.srt.managers import io_struct
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from sglang.srt.mem_cache import registry
+from sglang.srt.mem_cache.hicache_storage import HiCacheFile
 from sglang.srt.mem_cache.unified_cache.tree_core_registry import register_tree_core_backend
 from sglang.srt.server_args import ServerArgs
 from sglang.srt.utils.common import TypeBasedDispatcher
 
 from aginfer.protocol import PROGRAM_HEADER
-from aginfer_sglang import support
+from aginfer_sglang import cpu, support
 from aginfer_sglang.messages import ControlReq, ControlReqOutput, label_request
 from aginfer_sglang.rank.agent import RankAgent
 from aginfer_sglang.rank.cache import OwnedCache, OwnedTreeCore
+from aginfer_sglang.rank.pages import WeightsName, read_page, write_page
 from aginfer_sglang.wrap import Hook, around
 
 _DEFAULTS = {
@@ -34,7 +37,10 @@ def attach() -> None:
     os.environ.setdefault("SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE", "16G")
     io_struct.hook_custom_types(ControlReq, ControlReqOutput)
     _attach_to_options()
-    _attach_to_scheduler()
+    weights = WeightsName()
+    _attach_to_scheduler(weights)
+    _attach_to_disk(weights)
+    _attach_to_training(weights)
     _attach_to_server()
 
 
@@ -51,7 +57,7 @@ def _attach_to_options() -> None:
         return from_cli_args(options)
 
 
-def _attach_to_scheduler() -> None:
+def _attach_to_scheduler(weights: WeightsName) -> None:
     register_tree_core_backend("aginfer", OwnedTreeCore)
 
     @around(registry, "default_radix_cache_factory")
@@ -60,6 +66,8 @@ def _attach_to_scheduler() -> None:
         support.check_options(context.server_args)
         if kind := support.unsupported_model(context):
             raise ValueError(f"aginfer: {kind} are not supported")
+        if context.server_args.hicache_storage_backend:
+            weights.on_load(context.model_config)
         context.params.tree_core_backend = "aginfer"
         return registry.create_unified_radix_cache(context, cache_class=OwnedCache)
 
@@ -68,11 +76,52 @@ def _attach_to_scheduler() -> None:
         init_request_dispatcher(scheduler)
         scheduler._request_dispatcher += TypeBasedDispatcher([(ControlReq, RankAgent(scheduler).handle)])
 
-    @around(SchedulerWeightUpdaterManager, "flush_cache_after_weight_update")
-    def _(flush_after_update: Hook, updater: Any, *args: Any, **kwargs: Any) -> Any:
-        outcome = flush_after_update(updater, *args, **kwargs)
-        updater.scheduler.tree_cache.retire_old_weights()
-        return outcome
+
+def _attach_to_disk(weights: WeightsName) -> None:
+    around(HiCacheFile, "_set_file")(write_page)
+    around(HiCacheFile, "_get_file")(read_page)
+
+    @around(HiCacheFile, "_get_suffixed_key")
+    def _(stem_of: Hook, store: Any, page: str) -> str:
+        return f"{weights.text}-{stem_of(store, page)}"
+
+
+def _attach_to_training(weights: WeightsName) -> None:
+    def on_update(step: Hook, updater: Any, *args: Any, **kwargs: Any) -> Any:
+        weights.on_update()
+        updater.scheduler.tree_cache.generation += 1
+        return step(updater, *args, **kwargs)
+
+    # Every route that loads weights calls the first. A trainer that writes them itself calls only the other two.
+    for name in ("flush_cache_after_weight_update", "begin_weight_update", "end_weight_update"):
+        around(SchedulerWeightUpdaterManager, name)(on_update)
+
+    # SGLang refuses a flush or a release during a copy, and a migration may start one at any moment.
+    def finish_transfers(scheduler: Any) -> None:
+        if not scheduler.running_reqs:
+            scheduler.tree_cache.finish_transfers()
+
+    @around(Scheduler, "flush_cache")
+    def _(flush_cache: Hook, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+        finish_transfers(scheduler)
+        if flushed := flush_cache(scheduler, *args, **kwargs):
+            weights.on_flush()
+        return flushed
+
+    @around(SchedulerWeightUpdaterManager, "release_memory_occupation")
+    def _(release: Hook, updater: Any, request: Any) -> Any:
+        finish_transfers(updater.scheduler)
+        return release(updater, request)
+
+    if cpu.is_selected():
+        # A release ends by waiting for the accelerator that torch was built for, which is fatal with no driver.
+        torch.cuda.synchronize = torch.cpu.synchronize
+
+    @around(Scheduler, "process_paused_linker_io")
+    def _(paused_step: Hook, scheduler: Any) -> None:
+        paused_step(scheduler)
+        if scheduler.tree_cache.transfers_in_flight():
+            scheduler.tree_cache.check_hicache_events()
 
 
 def _attach_to_server() -> None:

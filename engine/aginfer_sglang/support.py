@@ -25,6 +25,7 @@ _REQUIRED_VALUES: dict[str, tuple[str, tuple[object, ...]]] = {
     "hicache_write_policy": ("a host tier that copies all of HBM", ("write_back",)),
     "hicache_host_memory_mode": ("host memory as a mere buffer", (None, "cache")),
     "hicache_storage_backend": ("a disk tier other than `file`", (None, "file")),
+    "hicache_storage_key_scheme": ("sharing disk pages between topologies", ("rank-suffix",)),
     "kv_cache_dtype": ("FP8 or other quantised KV", ("auto", "bf16", "bfloat16")),
     "disaggregation_mode": ("prefill-decode disaggregation", ("null",)),
     "pp_size": ("pipeline parallelism", (1,)),

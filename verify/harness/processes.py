@@ -16,6 +16,7 @@ from pathlib import Path
 import httpx
 
 AGINFER = [sys.executable, "-m", "aginfer"]
+_PASSED_ON = ("AGINFER_ALLOW_UNTESTED_SGLANG",)
 _ports_given = set()
 
 
@@ -45,6 +46,7 @@ class Process:
     def __init__(self, command, env=None, cwd=None):
         self._log = scratch() / "log"
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("AGINFER_")}
+        inherited |= {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
         with self._log.open("wb") as log:
             self.popen = subprocess.Popen(
                 [str(part) for part in command],

@@ -1,5 +1,6 @@
 """SGLang's radix cache and tree core, extended to tell the ledger of every change."""
 
+import time
 from collections import Counter
 from typing import Any
 
@@ -13,6 +14,9 @@ from aginfer_sglang.rank.mover import Mover
 from aginfer_sglang.rank.order import HintedOrder
 from aginfer_sglang.rank.runs import owned_runs
 from aginfer_sglang.rank.tiers import Tiers
+
+_POLL_INTERVAL_S = 0.001
+_MAX_POLLS = 30_000
 
 
 class OwnedTreeCore(UnifiedTreeCore):
@@ -95,11 +99,13 @@ class OwnedCache(UnifiedRadixCache):
         self.tiers = Tiers(self)
         self.mover = Mover(self.tiers, self.tree_core.ledger)
 
-    def retire_old_weights(self) -> None:
-        """Disk pages are keyed by tokens alone and outlive a flush, so new weights would read the old ones' KV."""
-        self.generation += 1
-        if self.enable_storage:
-            self.tiers.erase_disk()
+    def finish_transfers(self) -> None:
+        """The limit is a count and not a time, so that all ranks stop at the same poll."""
+        for _ in range(_MAX_POLLS):
+            if not self.transfers_in_flight():
+                return
+            self.check_hicache_events()
+            time.sleep(_POLL_INTERVAL_S)
 
     def insert(self, params: Any) -> Any:
         result = super().insert(params)

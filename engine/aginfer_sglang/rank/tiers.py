@@ -30,6 +30,14 @@ def is_copying(node: Node) -> bool:
     )
 
 
+def erase_page(store: Any, stem: str) -> None:
+    with contextlib.suppress(OSError):
+        os.remove(os.path.join(store.file_path, f"{stem}.bin"))
+    store._evictor.abort(stem)
+    if store.metadata_cache is not None:
+        store.metadata_cache.remove(stem)
+
+
 class Tiers:
     def __init__(self, cache: Any) -> None:
         self._cache = cache
@@ -194,23 +202,10 @@ class Tiers:
         self._run_core_step(self._core._release_full_host_duplicate, node)
 
     def erase_from_disk(self, node: Node) -> None:
-        self._erase(stem for page in node.hash_value for stem in self._store._get_component_keys(page))
+        for page in node.hash_value:
+            erase_page(self._store, self._store._get_suffixed_key(page))
         node.tag.on_disk = False
         node.tag.touch()
-
-    def erase_disk(self) -> None:
-        """Only this rank's pages go: the store's own `clear` would take every file in the folder."""
-        ending = f"{self._store.config_suffix}.bin"
-        self._erase(name.removesuffix(".bin") for name in os.listdir(self._store.file_path) if name.endswith(ending))
-
-    def _erase(self, stems: Iterable[str]) -> None:
-        store = self._store
-        for stem in stems:
-            with contextlib.suppress(FileNotFoundError):
-                os.remove(os.path.join(store.file_path, f"{stem}.bin"))
-            store._evictor.abort(stem)
-            if store.metadata_cache is not None:
-                store.metadata_cache.remove(stem)
 
     def _run_core_step(self, step: Callable[..., None], subject: Any) -> None:
         result = DriveHostEvictionResult()

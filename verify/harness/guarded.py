@@ -1,0 +1,73 @@
+"""A second real engine, set up as in production: with a token, an API key, an admin key and a disk that fills.
+
+Stages that replace its weights, damage its disk or kill it use this one, and leave the shared one alone.
+"""
+
+import contextlib
+import functools
+
+from aginfer.protocol import TOKEN_HEADER
+from harness.clients import EngineClient
+from harness.daemons import run_daemon
+from harness.engines import AUDITS, Engine, start_engine
+from harness.processes import Process
+
+TOKEN, KEY = "the-token", "sk-the-key"
+"""The one key is also the admin key, so nothing but the proxy stands between a client and the admin routes."""
+BEARER = {"authorization": f"Bearer {KEY}"}
+DISK_BYTES = 4_000_000
+DAEMON_ENV = {"AGINFER_TOKEN": TOKEN, "AGINFER_ENGINE_API_KEY": KEY}
+_ENV = {"AGINFER_TOKEN": TOKEN, "AGINFER_DISK_GB": str(DISK_BYTES / 1e9)}
+
+
+class GuardedEngine(Engine):
+    def connect(self):
+        return EngineClient(self.url, headers=BEARER | {TOKEN_HEADER: TOKEN})
+
+    @contextlib.asynccontextmanager
+    async def client(self):
+        async with self.connect() as client:
+            try:
+                await client.reset()
+                yield client
+                await client.settled()
+            except BaseException:
+                print(f"--- engine\n{self.process.log[-4000:]}")
+                raise
+
+    def relaunch(self):
+        """Kill it, and start it again on the same port, weights and disk folder, without waiting."""
+        self.process.kill()
+        self.process = Process(self.process.popen.args, AUDITS | _ENV)
+
+
+@functools.cache
+def _started():
+    return GuardedEngine(**vars(start_engine("--api-key", KEY, "--admin-api-key", KEY, env=_ENV)))
+
+
+def guarded_engine():
+    engine = _started()
+    if not engine.process.alive:
+        engine.relaunch()
+    engine.process.wait_for_url(f"{engine.url}/ready")
+    return engine
+
+
+@contextlib.asynccontextmanager
+async def guarded_daemon(engine_url, *flags, **options):
+
+    async with run_daemon(engine_url, *flags, env=DAEMON_ENV, **options) as daemon:
+        daemon.headers.update(BEARER)
+        yield daemon
+
+
+@contextlib.asynccontextmanager
+async def guarded_stack(*flags):
+    guarded = guarded_engine()
+    async with guarded.client() as engine, guarded_daemon(guarded.url, *flags, port=guarded.daemon_port) as daemon:
+        yield daemon, engine
+
+
+async def load_weights(engine, model, **options):
+    await engine.call("POST", "/update_weights_from_disk", {"model_path": str(model)} | options)
