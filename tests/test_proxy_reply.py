@@ -85,3 +85,24 @@ def test_streams_read_alike_wherever_they_are_cut(api, separators):
 )
 def test_whole_replies(body, expected):
     assert read(json.dumps(body).encode(), False, 50) == expected
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        {"error": {"message": "out of memory", "code": 500}},
+        {"type": "error", "error": {"type": "api_error"}},
+        {"type": "error", "code": "server_error", "message": "out of memory"},
+        {"type": "response.failed", "response": RESPONSE | {"status": "failed"}},
+        {"choices": [{"delta": {}, "finish_reason": "abort"}]},
+        {"meta_info": META | {"finish_reason": {"type": "abort"}}},
+    ],
+)
+def test_a_stream_that_reports_a_failure_has_no_outcome(event):
+    data = f"data: {json.dumps({'usage': CHAT_USAGE})}\n\ndata: {json.dumps(event)}\n\ndata: [DONE]\n\n".encode()
+    assert {read(data, True, size) for size in range(1, len(data) + 1)} == {None}
+
+
+def test_text_about_an_error_is_no_failure():
+    event = {"choices": [{"delta": {"content": '{"type": "error", "error": {}}'}, "finish_reason": "stop"}]}
+    assert read(f"data: {json.dumps(event | {'error': None})}\n\n".encode(), True, 50) == Outcome("end")

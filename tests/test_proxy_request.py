@@ -124,3 +124,14 @@ def test_a_name_belongs_to_the_first_key_that_uses_it():
     theirs = desk.serve(name="p", key="theirs")
     desk.tracker.end("p", 0)
     assert theirs != "p" and desk.serve(name="p", key="theirs") == theirs
+
+
+def test_a_key_cannot_plant_a_program_under_anothers_private_name():
+    desk = Desk()
+    private = f"p~{identity({'authorization': 'Bearer mine'}).key_digest}"
+    assert desk.serve(name="p", key="mine") == "p"
+    assert desk.serve(name=private, key="theirs") == private
+    assert desk.serve(name="p", key="mine") == "p"
+    desk.tracker.end("p", 0)
+    assert desk.serve(name="p", key="theirs") == "p"
+    assert desk.serve(name="p", key="mine") not in ("p", private)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
+import socket
 from collections.abc import Iterator
 
 import httpx
@@ -27,6 +28,7 @@ from aginfer.policy.policy import Policy
 from aginfer.policy.settings import PolicySettings
 from aginfer.programs.tracker import Tracker
 from aginfer.protocol import TOKEN_HEADER, Thresholds
+from aginfer.proxy.cutoff import Cutoff
 from aginfer.proxy.errors import render_error
 from aginfer.proxy.relay import Relay
 from aginfer.proxy.routes import Proxy
@@ -39,6 +41,9 @@ log = structlog.get_logger()
 
 _FUSE_INTERVAL_S = 0.25
 _FAULT_DRAIN_S = 2.0
+_LAST_WORDS_S = 1.0
+_STALL_S = 60
+"""A client that takes none of its reply for this long is dropped, or its turn would stay open for ever."""
 _KEEP_ALIVE_S = 75
 """Longer than clients keep theirs, so that they are the ones to close."""
 
@@ -76,10 +81,19 @@ class Daemon:
             routes=[*self._proxy.routes(), *control.routes(), *page_routes()],
             exception_handlers={HTTPException: render_error, ClientDisconnect: render_error},
         )
+        app.router.redirect_slashes = False
         config = uvicorn.Config(
-            app, lifespan="off", ws="none", log_config=None, access_log=False, server_header=False, backlog=4096
+            Cutoff(app),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            backlog=4096,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            # Left unset, a variable of uvicorn's could let any peer claim to be on loopback.
+            forwarded_allow_ips=["127.0.0.1", "::1"],
         )
-        config.timeout_keep_alive = _KEEP_ALIVE_S
         self._server = _Server(config)
         self._stopping = asyncio.Event()
         self._status = 0
@@ -87,6 +101,7 @@ class Daemon:
     async def run(self) -> int:
         """Returns the exit status, or raises DeploymentError."""
         listener = listen(self._settings.host, self._settings.port)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALL_S * 1000)
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stop, 0, self._settings.drain_s)
         log.info("daemon_started", host=self._settings.host, port=self._settings.port, mode=self._settings.mode)
@@ -101,6 +116,8 @@ class Daemon:
             for task in tasks:
                 task.add_done_callback(self._on_task_done)
             await self._server.serve([listener])
+            if cut_off := self._server.server_state.tasks:
+                await asyncio.wait(cut_off, timeout=_LAST_WORDS_S)
             for task in tasks:
                 task.cancel()
             results = await asyncio.gather(*tasks, return_exceptions=True)

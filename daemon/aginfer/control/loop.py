@@ -130,7 +130,11 @@ class ControlLoop:
 
     def _admit(self, admission: Admission, now: float) -> None:
         turn = admission.turn
+        waiter = self._waiters.get(turn)
+        if waiter and waiter.done():
+            # It was dismissed or its client left, and its handler has yet to close the accounts.
+            return
         self.tracker.admit(turn, admission.missing_tokens, now)
         self._metrics.gate_wait_seconds.labels(admission.grounds).observe(now - turn.arrived_at)
-        if (waiter := self._waiters.get(turn)) and not waiter.done():
+        if waiter:
             waiter.set_result("admitted")

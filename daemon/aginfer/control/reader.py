@@ -89,7 +89,7 @@ class StateReader:
                     f"speaks protocol {protocol!r}, and this daemon {PROTOCOL}: install one release on both"
                 )
             view = EngineView(msgspec.json.decode(reply.content, type=EngineState), asked_at)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except (msgspec.DecodeError, UnicodeDecodeError, KeyError, ZeroDivisionError) as error:
             raise _Mismatch(f"answers /aginfer/state with something else: {error}") from None
         self.last_body = reply.content
         self._metrics.state_read_seconds.observe(time.monotonic() - asked_at)

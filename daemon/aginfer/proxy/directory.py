@@ -22,10 +22,12 @@ class Directory:
     def named(self, name: str, identity: Identity) -> str:
         """A name belongs to the first API key that uses it. Under any other key it is another program."""
         private = f"{name}~{identity.key_digest}"
-        program = self._programs.get(name)
-        if private in self._programs or (program and program.key_digest not in (None, identity.key_digest)):
-            return private
-        return name
+        has_private = private in self._programs and not self._is_anothers(private, identity)
+        return self.named(private, identity) if has_private or self._is_anothers(name, identity) else name
+
+    def _is_anothers(self, program_id: str, identity: Identity) -> bool:
+        program = self._programs.get(program_id)
+        return program is not None and program.key_digest not in (None, identity.key_digest)
 
     def inferred(self, prompt: bytes, fingerprint: Fingerprint, identity: Identity) -> str:
         """The idle program with the longest prompt that this one continues, or else a new one."""

@@ -26,8 +26,10 @@ async def render_error(request: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
         error = HTTPException(400, "the client left before its request was whole")
     detail = {"type": _TYPES.get(error.status_code, "invalid_request_error"), "message": f"aginfer: {error.detail}"}
+    headers = dict(error.headers or {})
+    if "expect" in request.headers:
+        # The body may never come, and the connection's next request would be taken for it.
+        headers["connection"] = "close"
     if request.scope["path"].startswith("/v1/messages"):
-        return json_response({"type": "error", "error": detail}, error.status_code, error.headers)
-    return json_response(
-        {"error": detail | {"param": None, "code": error.status_code}}, error.status_code, error.headers
-    )
+        return json_response({"type": "error", "error": detail}, error.status_code, headers)
+    return json_response({"error": detail | {"param": None, "code": error.status_code}}, error.status_code, headers)

@@ -8,14 +8,16 @@ from dataclasses import dataclass
 from urllib.parse import quote
 
 import msgspec
+from msgspec import Raw
 from starlette.exceptions import HTTPException
 
 from aginfer.protocol import PROGRAM_HEADER
-from aginfer.proxy.request import RequestFields
+from aginfer.proxy.request import RequestFields, read_fields
 
-MAX_ID_CHARS = 256
+MAX_ID_BYTES = 256
 _SESSION_HEADERS = ("x-dynamo-session-id", "thread-id", "x-session-affinity", "x-session-id", "x-litellm-session-id")
-_USER_ID_SESSION = re.compile(r"_session_([\w-]+)$")
+_USER_ID_SESSION = re.compile(rb"_session_([\w-]+)$")
+_SCALAR: msgspec.json.Decoder[str | int] = msgspec.json.Decoder(str | int)
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,8 +30,6 @@ class Identity:
 
 def canonical_id(text: str | bytes) -> str:
     """Percent-encoded where need be, so that an id is plain text in a header, a log and a page."""
-    if len(text) > MAX_ID_CHARS:
-        raise HTTPException(400, f"a program id may have at most {MAX_ID_CHARS} characters")
     return quote(text, safe=string.punctuation)
 
 
@@ -43,35 +43,35 @@ def identify(headers: Mapping[str, str], fields: RequestFields) -> Identity:
     name = (
         header(PROGRAM_HEADER)
         or _text(fields.program_id)
-        or _text(_member(fields.extra_body, "program_id"))
+        or _text(read_fields(fields.extra_body).program_id)
         or (session + b"/" + agent if session and agent else session)
         or next(filter(None, map(header, _SESSION_HEADERS)), None)
         or _text(fields.session_id)
     )
     key = headers.get("x-api-key") or headers.get("authorization", "").rpartition(" ")[2]
     return Identity(
-        canonical_id(name) if name else None,
-        canonical_id(parent) if parent else None,
+        _checked_id(name) if name else None,
+        _checked_id(parent) if parent else None,
         hashlib.sha256(key.encode()).hexdigest()[:12],
         headers.get("x-dynamo-session-final", "").lower() == "true",
     )
 
 
-def _member(value: object, name: str) -> object:
-    return value.get(name) if isinstance(value, dict) else None
+def _checked_id(name: bytes) -> str:
+    if len(name) > MAX_ID_BYTES:
+        raise HTTPException(400, f"a program id may have at most {MAX_ID_BYTES} bytes")
+    return canonical_id(name)
 
 
-def _text(value: object) -> bytes | None:
-    return str(value).encode() if type(value) in (str, int) else None
-
-
-def _session_in_metadata(metadata: object) -> bytes | None:
-    user_id = _member(metadata, "user_id")
-    if not isinstance(user_id, str):
-        return None
-    if match := _USER_ID_SESSION.search(user_id[-MAX_ID_CHARS:]):
-        return match[1].encode()
+def _text(field: Raw) -> bytes | None:
     try:
-        return _text(_member(msgspec.json.decode(user_id), "session_id"))
-    except (msgspec.DecodeError, RecursionError):
+        return str(_SCALAR.decode(field)).encode()
+    except (msgspec.DecodeError, UnicodeDecodeError):
         return None
+
+
+def _session_in_metadata(metadata: Raw) -> bytes | None:
+    user_id = _text(read_fields(metadata).user_id) or b""
+    if match := _USER_ID_SESSION.search(user_id[-MAX_ID_BYTES:]):
+        return match[1]
+    return _text(read_fields(user_id).session_id)

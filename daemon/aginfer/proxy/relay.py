@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import string
 from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
 from typing import Self
 from urllib.parse import quote
 
@@ -26,6 +28,16 @@ _NOT_RETURNED = _HOP_BY_HOP | {b"date"}
 
 class ReplyCut(Exception):
     """The engine's reply broke off. Ending the response normally would make it look complete."""
+
+
+@dataclass(slots=True)
+class Progress:
+    """How far a request got. It is filled in on the way, so that it is right however the relaying ends."""
+
+    on_first_token: Callable[[], None] = lambda: None
+    status: int | None = None
+    outcome: Outcome | None = None
+    """Set if the turn was served."""
 
 
 @contextlib.asynccontextmanager
@@ -67,29 +79,11 @@ class Relay:
         await self._session.close()
 
     async def forward(
-        self,
-        scope: Scope,
-        body: bytes,
-        send: Send,
-        added: Sequence[tuple[str, str]] = (),
-        on_first_token: Callable[[], None] = lambda: None,
-    ) -> Outcome | None:
-        """Returns None if the engine refused the request. Cancelling it closes the connection, which stops the turn.
-
-        The `added` headers go on both the request and the reply.
-        """
-        query = scope["query_string"].decode("latin-1")
-        url = URL(self._base + quote(scope["path"]) + (query and f"?{query}"), encoded=True)
-        headers = [(k.decode(), v.decode(errors="replace")) for k, v in scope["headers"] if k not in _NOT_FORWARDED]
-        try:
-            reply = await self._session.request(
-                scope["method"], url, data=body or None, headers=[*headers, *added], allow_redirects=False
-            )
-        except aiohttp.ClientError as error:
-            detail = f"the engine did not answer ({type(error).__name__})"
-            raise HTTPException(502, detail, RETRY_SOON | dict(added)) from None
-
-        async with reply:
+        self, scope: Scope, body: bytes, send: Send, progress: Progress, added: Sequence[tuple[str, str]] = ()
+    ) -> None:
+        """Cancelling it closes the connection, which stops the turn. `added` headers go on the request and reply."""
+        async with await self._request(scope, body, added) as reply:
+            progress.status = reply.status
             streamed = reply.content_type == "text/event-stream"
             returned = [(name.lower(), value) for name, value in reply.raw_headers if name.lower() not in _NOT_RETURNED]
             returned += [(name.encode(), value.encode()) for name, value in added]
@@ -103,12 +97,28 @@ class Relay:
                     reader.feed(chunk)
                     if awaiting_token and not _is_preamble(chunk):
                         awaiting_token = False
-                        on_first_token()
+                        progress.on_first_token()
             except aiohttp.ClientError as error:
                 log.warning("reply_cut", path=scope["path"], error=repr(error))
                 raise ReplyCut from None
+            finally:
+                if reply.status == 200 and (reader.has_stopped or reply.content.at_eof()):
+                    progress.outcome = reader.outcome()
         await send({"type": "http.response.body"})
-        return reader.outcome() if reply.status == 200 else None
+
+    async def _request(self, scope: Scope, body: bytes, added: Sequence[tuple[str, str]]) -> aiohttp.ClientResponse:
+        query = quote(scope["query_string"], safe=string.punctuation)
+        url = URL(self._base + quote(scope["path"]) + (query and f"?{query}"), encoded=True)
+        headers = [(k.decode(), v.decode(errors="replace")) for k, v in scope["headers"] if k not in _NOT_FORWARDED]
+        try:
+            return await self._session.request(
+                scope["method"], url, data=body or None, headers=[*headers, *added], allow_redirects=False
+            )
+        except aiohttp.ClientError as error:
+            detail = f"the engine did not answer ({type(error).__name__})"
+            raise HTTPException(502, detail, RETRY_SOON | dict(added)) from None
+        except ValueError:
+            raise HTTPException(400, "the request has a header that cannot be relayed") from None
 
 
 def _is_preamble(chunk: bytes) -> bool:

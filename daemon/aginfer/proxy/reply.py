@@ -11,7 +11,8 @@ from aginfer.programs.model import Outcome
 _MAX_PENDING_BYTES = 8 << 20
 _MAX_NAME_CHARS = 64
 # Quotes within a JSON string are escaped, so generated text cannot match. Most events are never parsed.
-_WORTH_PARSING = re.compile(rb'"(?:usage": ?\{|(?:finish|stop)_reason": ?["{]|name": ?")')
+_WORTH_PARSING = re.compile(rb'"(?:usage": ?\{|(?:finish|stop)_reason": ?["{]|name": ?"|error": ?\{|type": ?"error")')
+_FAILED_STOPS = ("abort", "error", "failed", "cancelled")
 _STOPS = {
     "tool_calls": "tool",
     "tool_use": "tool",
@@ -45,6 +46,7 @@ class _Part(Struct):
     type: str | None = None
     name: str | None = None
     status: str | None = None
+    error: object = None
     finish_reason: str | None = None
     stop_reason: str | None = None
     usage: _Usage | None = None
@@ -68,6 +70,7 @@ class ReplyReader:
         self._streamed = streamed
         self._pending = bytearray()
         self._stop = self._tool = ""
+        self._failed = False
         self._prompt_tokens: int | None = None
         self._output_tokens: int | None = None
         self._cached_tokens: int | None = None
@@ -83,8 +86,16 @@ class ReplyReader:
         elif len(self._pending) < _MAX_PENDING_BYTES:
             self._pending += chunk
 
-    def outcome(self) -> Outcome:
+    @property
+    def has_stopped(self) -> bool:
+        """Whether a stream has said why the turn ended. Clients hang up on that, without waiting for its close."""
+        return bool(self._stop)
+
+    def outcome(self) -> Outcome | None:
+        """None if the reply reports an error or an abort, as it can under status 200."""
         self._parse(bytes(self._pending).removeprefix(b"data:"))
+        if self._failed or self._stop in _FAILED_STOPS:
+            return None
         stop = "tool" if self._tool else self._stop and _STOPS.get(self._stop, "end")
         tool = self._tool[:_MAX_NAME_CHARS]
         return Outcome(stop, tool, self._prompt_tokens, self._output_tokens, self._cached_tokens)
@@ -98,6 +109,7 @@ class ReplyReader:
             for item in part:
                 self._visit(item)
         elif isinstance(part, _Part):
+            self._failed |= bool(part.error) or part.type == "error"
             named = part.function or (part if part.type in ("tool_use", "function_call", "custom_tool_call") else None)
             self._tool = self._tool or (named and named.name) or ""
             for child in (part.choices, part.tool_calls, part.output, part.content):

@@ -9,13 +9,13 @@ MAX_BODY_BYTES = 64 << 20
 
 
 class RequestFields(msgspec.Struct):
-    """Every field stays raw or untyped, so that judging the request is left to the engine."""
+    """Every field stays raw: judging it is left to the engine, and a huge one builds no objects."""
 
-    program_id: object = None
-    session_id: object = None
-    extra_body: object = None
-    metadata: object = None
-    previous_response_id: object = None
+    program_id: Raw = Raw()
+    session_id: Raw = Raw()
+    extra_body: Raw = Raw()
+    metadata: Raw = Raw()
+    user_id: Raw = Raw()
     tools: Raw = Raw()
     system: Raw = Raw()
     instructions: Raw = Raw()
@@ -29,7 +29,7 @@ class RequestFields(msgspec.Struct):
 _FIELDS = msgspec.json.Decoder(RequestFields)
 
 
-def read_fields(body: bytes) -> RequestFields:
+def read_fields(body: bytes | Raw) -> RequestFields:
     try:
         return _FIELDS.decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
@@ -37,7 +37,7 @@ def read_fields(body: bytes) -> RequestFields:
 
 
 async def read_body(request: Request, max_bytes: int = MAX_BODY_BYTES) -> bytes:
-    size, chunks = int(request.headers.get("content-length", 0)), []
+    size, chunks = int(request.headers.get("content-length", "").lstrip("0") or 0), []
     if size <= max_bytes:
         size = 0
         async for chunk in request.stream():

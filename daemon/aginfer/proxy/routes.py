@@ -14,11 +14,12 @@ from aginfer.control.loop import ControlLoop
 from aginfer.programs.model import Turn
 from aginfer.programs.tracker import TooManyPrograms
 from aginfer.protocol import PROGRAM_HEADER
+from aginfer.proxy.cutoff import SHUTTING_DOWN
 from aginfer.proxy.directory import Directory
 from aginfer.proxy.errors import RETRY_SOON, json_response
 from aginfer.proxy.fingerprint import Fingerprint, prompt_bytes
 from aginfer.proxy.identity import identify
-from aginfer.proxy.relay import Relay, ReplyCut, until_disconnect
+from aginfer.proxy.relay import Progress, Relay, ReplyCut, until_disconnect
 from aginfer.proxy.request import read_body, read_fields
 from aginfer.telemetry.metrics import Metrics
 
@@ -37,7 +38,7 @@ _RELAYED = {
     "/v1/responses/{id}": "GET",
     "/v1/responses/{id}/cancel": "POST",
 }
-_DISMISSALS = {"draining": "the daemon is shutting down", "aborted": "an operator aborted the held requests"}
+_DISMISSALS = {"draining": SHUTTING_DOWN, "aborted": "an operator aborted the held requests"}
 
 
 class _Streaming:
@@ -74,22 +75,29 @@ class Proxy:
 
     async def _schedule(self, request: Request, body: bytes, send: Send) -> None:
         turn, is_final = self._arrive(request, body)
-        outcome = None
+        progress = Progress(lambda: self._loop.first_token(turn))
         try:
             if not self._loop.try_admit(turn):
                 await self._hold(turn, len(body))
             waited_ms = round((time.monotonic() - turn.arrived_at) * 1000)
             headers = (PROGRAM_HEADER, turn.program.id), ("x-aginfer-wait-ms", str(waited_ms))
-            outcome = await self._relay.forward(
-                request.scope, body, send, headers, lambda: self._loop.first_token(turn)
-            )
+            await self._relay.forward(request.scope, body, send, progress, headers)
         finally:
-            # Nothing here awaits, so it runs to the end even when the client has left.
-            self._loop.finish(turn, outcome)
-            self._metrics.count_turn(turn, outcome)
-            self._directory.await_continuation(turn.program)
-            if is_final:
-                self._loop.end_program(turn.program.id)
+            self._finish(turn, progress, is_final)
+
+    def _finish(self, turn: Turn, progress: Progress, is_final: bool) -> None:
+        """Nothing here awaits, so it runs to the end even when the client has left."""
+        program = turn.program
+        self._loop.finish(turn, progress.outcome)
+        self._metrics.count_turn(turn, progress.outcome)
+        self._directory.await_continuation(program)
+        if progress.status in range(400, 500) and not program.served_turns and not program.turns:
+            # A bad key or body earns neither a name nor a place among the programs.
+            program.key_digest = None
+            if not program.tokens:
+                self._loop.end_program(program.id)
+        elif is_final and progress.status is not None:
+            self._loop.end_program(program.id)
 
     def _arrive(self, request: Request, body: bytes) -> tuple[Turn, bool]:
         fields = read_fields(body)
@@ -122,7 +130,7 @@ class Proxy:
     async def _pass_on(self, request: Request, body: bytes, send: Send) -> None:
         if {".", ".."} & set(request.scope["path"].split("/")):
             raise HTTPException(404)
-        await self._relay.forward(request.scope, body, send)
+        await self._relay.forward(request.scope, body, send, Progress())
 
     async def _release(self, request: Request) -> Response:
         identity = identify(request.headers, read_fields(await read_body(request)))

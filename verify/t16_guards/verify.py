@@ -1,0 +1,196 @@
+"""Tokens, keys and limits hold, and bad input gets a clear error that costs nobody else anything."""
+
+import asyncio
+import json
+import sys
+from pathlib import Path
+from urllib.parse import quote
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from aiohttp import web
+
+from harness.apis import ROUTES, request_body, words
+from harness.clients import Client, tokens
+from harness.daemons import run_daemon
+from harness.fake_engine import CHAT, fake_engine
+from harness.guarded import BEARER, TOKEN, guarded_stack
+from harness.holding import busy_stack, cold, hold
+from harness.stages import main, until
+from harness.wire import check_refusal, connection, exchange, head, message, read_reply
+
+ENGINE_CONTROL = "GET state", "POST migrate", "PUT hints", "PUT program_paused", "GET thresholds", "PUT thresholds"
+DAEMON_CONTROL = (
+    *("GET state", "GET overview", "GET programs", "DELETE programs/p", "POST event", "POST abort_held"),
+    *("GET thresholds", "PUT thresholds", "GET mode", "PUT mode"),
+)
+MAX_BODY_BYTES = 64 << 20
+
+
+async def statuses(client, routes, headers):
+    calls = (route.split() for route in routes)
+    return {(await client.request(verb, f"/aginfer/{name}", headers=headers)).status_code for verb, name in calls}
+
+
+async def stage_both_sides_need_the_token_and_keys_reach_the_engine():
+    async with guarded_stack() as (daemon, engine):
+        for side, routes in ((daemon, DAEMON_CONTROL), (engine, ENGINE_CONTROL)):
+            async with Client(side.base_url, headers=BEARER) as stranger:
+                for offered in ({}, *({"x-aginfer-token": guess} for guess in ("", TOKEN[:-1], b"\xe9"))):
+                    assert await statuses(stranger, routes, offered) == {401}
+                assert 401 not in await statuses(stranger, routes, {"x-aginfer-token": TOKEN})
+
+        async with Client(daemon.base_url) as agent:
+            for route in ROUTES:
+                for headers, status in (({}, 401), ({"authorization": "Bearer wrong"}, 401), (BEARER, 200)):
+                    reply = await agent.post(route, json=request_body(route, "Hello"), headers=headers)
+                    assert reply.status_code == status, f"{route}: {reply.text}"
+        assert len(await daemon.programs()) == len(ROUTES), "a refused request left a program behind"
+
+
+async def stage_without_a_token_control_is_for_loopback():
+    """The request comes from loopback, as from a reverse proxy, and the header stands for where it began."""
+    async with fake_engine() as engine, run_daemon(engine.url, env={"FORWARDED_ALLOW_IPS": "*"}) as daemon:
+        assert 401 not in await statuses(daemon, DAEMON_CONTROL, {})
+        for origin in ("192.0.2.1", "127.0.0.1, 192.0.2.1"):
+            assert await statuses(daemon, DAEMON_CONTROL, {"x-forwarded-for": origin}) == {401}
+        assert (await daemon.post(ROUTES[0], json=CHAT, headers={"x-forwarded-for": "192.0.2.1"})).is_success
+
+
+async def stage_no_spelling_reaches_an_admin_route():
+    spellings = ["/{}", "//{}", "/{}/", "/./{}", "/%2F{}", "/generate;/../{}", "/generate?/../{}"]
+    ups = "/../../../", "/%2e%2e/%2E%2E/", "%2f..%2f..%2f", "/%252e%252e/%252e%252e/", "\\..\\..\\", "/..;/..;/"
+    for stem in ("/generate", "/v1/models/x", "/v1/models", "/v1/responses/x"):
+        spellings += [stem + up + "{}" for up in (*ups, "/../../", "%0d%0a/", "%00/", "%3f/", "%23/")]
+    async with guarded_stack() as (daemon, engine):
+        epoch, key = (await engine.state())["epoch"], f"authorization: {BEARER['authorization']}".encode()
+        spellings.append(f"http://127.0.0.1:{daemon.base_url.port}/{{}}")
+        for spelling in spellings:
+            for method, name in ((b"POST", "flush_cache"), (b"GET", "flush_cache"), (b"GET", "server_info")):
+                target = spelling.format(name).encode()
+                reply = await exchange(daemon, message(target, {}, key, method=method))
+                assert reply.status_code in (400, 404, 405), f"{target}: {reply.status_code} {reply.text}"
+        assert (await engine.state())["epoch"] == epoch
+        return f"{len(spellings)} spellings"
+
+
+async def stage_bad_requests_never_count_towards_the_self_kill():
+    async with guarded_stack("--sustained-escalate-fails", 1, "--sustained-escalate-age-s", 0) as (daemon, engine):
+        for route in ROUTES:
+            for stream in (False, True):
+                reply = await daemon.post(route, json=request_body(route, words(9000), stream=stream))
+                assert reply.status_code == 400 or (stream and '"error"' in reply.text), f"{route}: {reply.text}"
+            for content in (b"", b"\xff", b"[" * 100_000, b'{"program_id": %s}' % (b"9" * 5000)):
+                options = {"content": content, "headers": {"content-type": "application/json"}}
+                direct, relayed = await engine.post(route, **options), await daemon.post(route, **options)
+                assert relayed.status_code == direct.status_code
+        for hints in (3, {"actions": "none"}, [None, None]):
+            body = {"input_ids": tokens(20), "sampling_params": {"max_new_tokens": 1}, "kv_hints": hints}
+            direct, relayed = await engine.post("/generate", json=body), await daemon.post("/generate", json=body)
+            assert relayed.status_code == direct.status_code != 200, relayed.text
+        assert await daemon.metric("turns_total", outcome="served") == 0
+        await daemon.turn("p", tokens(20))
+        await daemon.settled()
+        assert await daemon.metric("outbound_failures_total") == 0
+
+
+async def stage_one_key_cannot_touch_anothers_program():
+    mine, theirs = {"authorization": "Bearer mine"}, {"x-api-key": "theirs"}
+    async with fake_engine() as engine, run_daemon(engine.url) as daemon:
+        named = CHAT | {"program_id": "p"}
+        await daemon.post(ROUTES[0], json=named, headers=mine)
+        for headers in (theirs, {}):
+            for route in ("/programs/release", "/close_session"):
+                assert not (await daemon.post(route, json=named, headers=headers)).json()["released"]
+            reply = await daemon.post(ROUTES[0], json=named, headers=headers | {"x-dynamo-session-final": "true"})
+            assert reply.headers["x-aginfer-program"] == engine.requests[-1].headers["x-aginfer-program"] != "p"
+        assert [(name, program["turns"]) for name, program in (await daemon.programs()).items()] == [("p", 1)]
+        assert (await daemon.post("/programs/release", json=named, headers=mine)).json()["released"]
+
+
+async def stage_body_and_id_limits():
+    too_long = b"content-length: %d" % (MAX_BODY_BYTES + 1)
+    async with fake_engine() as engine, run_daemon(engine.url) as daemon:
+        for route in (*ROUTES, "/v1/messages/count_tokens", "/programs/release"):
+            # No byte of the body is ever sent, so a reply that waited for it would not come.
+            check_refusal(await exchange(daemon, head(route.encode(), too_long)), route, 413)
+            asked = await exchange(daemon, head(route.encode(), too_long, b"expect: 100-continue"))
+            check_refusal(asked, route, 413)
+            assert asked.headers["connection"] == "close"
+        for route in ROUTES:
+            check_refusal(await daemon.post(route, json={"program_id": "x" * 257}), route, 400)
+
+        async with connection(daemon) as (reader, writer):
+            writer.write(head(b"/generate", b"transfer-encoding: chunked") + b"%x\r\n" % (MAX_BODY_BYTES + 1))
+            writer.write(bytes(MAX_BODY_BYTES + 1))
+            check_refusal(await read_reply(reader), "/generate", 413)
+            assert not engine.requests
+            writer.write(b"\r\n0\r\n\r\n" + message(b"/generate", CHAT))
+            assert (await read_reply(reader)).status_code == 200
+        assert (await daemon.post("/generate", content=bytes(MAX_BODY_BYTES))).status_code == 200
+
+
+async def stage_held_limits_and_abort():
+    flags = "--max-held", 2, "--max-held-mib", 1, "--max-programs", 4
+    async with busy_stack(*flags, env={"AGINFER_TOKEN": TOKEN}) as (daemon, engine):
+        # The second round fits only if the first gave back its places and bytes.
+        for _ in range(2):
+            held = {ROUTES[0]: await hold(daemon, ROUTES[0], "large", 700_000)}
+            check_refusal(await cold(daemon, ROUTES[0], "over", 700_000), ROUTES[0], 429)
+            held[ROUTES[2]] = await hold(daemon, ROUTES[2], "small")
+            for route in ROUTES:
+                check_refusal(await cold(daemon, route, "over"), route, 429)
+            assert (await daemon.post(ROUTES[0], json=CHAT)).is_success, "a warm turn was refused"
+            assert await daemon.call("POST", "/aginfer/abort_held") == {"aborted": 2}
+            for route, request in held.items():
+                check_refusal(await request, route, 503)
+        assert len(await daemon.programs()) == 4 and not engine.occupant.done()
+
+    async with busy_stack("--max-programs", 1) as (daemon, _):
+        for route in ROUTES:
+            check_refusal(await daemon.post(route, json=CHAT), route, 429)
+
+
+async def stage_ids_stay_text_and_odd_requests_get_no_500():
+    async with fake_engine() as engine, run_daemon(engine.url) as daemon:
+        for name in ("a\r\nx-planted: 1", '<b>"marker"</b>', "\x00\x1b[2J", "é" * 128, "../%41 ?#"):
+            reply = await daemon.post(ROUTES[0], json=CHAT | {"program_id": name})
+            given = reply.headers["x-aginfer-program"]
+            assert given.isascii() and given.isprintable() and "x-planted" not in reply.headers
+            assert "marker" not in (await daemon.get("/metrics")).text
+            assert await daemon.call("DELETE", f"/aginfer/programs/{quote(given, safe='')}") == {"ended": given}
+
+        odd = [b"x-aginfer-program: \xff\xfe", b"authorization: \xff", b"x-empty:", b"x-tab: a\tb", b"x-del: \x7f"]
+        odd += [b"host: [", b"content-encoding: odd", b"expect: wonders", b"cookie: ;;=", b"x-forwarded-for: ]["]
+        requests = [message(b"/generate", CHAT, header) for header in odd]
+        requests += [message(b"/generate" + tail, CHAT) for tail in (b"?", b"?%", b"?a=%zz&\xff", b'?"{|}', b"/")]
+        requests += [head(b"/v1/models/%ff%00", method=b"GET"), head(b"/generate", b"content-length: " + b"0" * 5000)]
+        for request in requests:
+            assert (await exchange(daemon, request)).status_code < 500, request[:200]
+        assert all(json.loads(line) for line in daemon.process.log.splitlines())
+
+
+async def stage_served_means_that_the_turn_ended_well():
+    endings = {"done": {"choices": [{"finish_reason": "stop"}]}, "error": {"error": {"message": "out of memory"}}}
+
+    async def stream_and_linger(request):
+        reply = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await reply.prepare(request)
+        event = endings[request.headers["x-aginfer-program"]]
+        await reply.write(f"data: {json.dumps(event)}\n\ndata: [DONE]\n\n".encode())
+        if event is endings["done"]:
+            await asyncio.Event().wait()
+        return reply
+
+    async with fake_engine() as engine, run_daemon(engine.url) as daemon:
+        engine.generate = stream_and_linger
+        async with connection(daemon) as (reader, writer):
+            writer.write(message(ROUTES[0].encode(), CHAT | {"program_id": "done"}))
+            await reader.readuntil(b"[DONE]")
+        assert "out of memory" in (await daemon.post(ROUTES[0], json=CHAT | {"program_id": "error"})).text
+        await until(lambda: daemon.is_in_state("done", "acting"), "the daemon has seen the client hang up")
+        assert {name: p["turns"] for name, p in (await daemon.programs()).items()} == {"done": 1, "error": 0}
+
+
+if __name__ == "__main__":
+    main(globals())
