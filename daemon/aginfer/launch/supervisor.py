@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-import ctypes
 import os
 import signal
+import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import httpx
@@ -19,7 +19,6 @@ log = structlog.get_logger()
 _FIRST_BACK_OFF_S = 0.5
 _LONGEST_BACK_OFF_S = 30.0
 _STEADY_AFTER_S = 60.0
-_PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
@@ -69,26 +68,41 @@ async def _keep(child: Child) -> int:
 
 
 async def _run(child: Child) -> tuple[int, bool]:
-    libc = ctypes.CDLL(None)
-    process = await asyncio.create_subprocess_exec(
-        *child.command,
-        env=child.env,
-        start_new_session=True,
-        # So that the child dies even if this process is killed outright.
-        preexec_fn=lambda: libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
-    )
-    log.info(f"{child.name}_launched", pid=process.pid)
-    probe = asyncio.create_task(_until_up(child.probe_url))
+    async with _doomed_group() as group:
+        process = await asyncio.create_subprocess_exec(
+            *child.command, env=child.env, stdin=subprocess.DEVNULL, process_group=group
+        )
+        log.info(f"{child.name}_launched", pid=process.pid)
+        probe = asyncio.create_task(_until_started(child))
+        try:
+            return await process.wait(), probe.done()
+        finally:
+            probe.cancel()
+            with contextlib.suppress(ProcessLookupError, TimeoutError):
+                process.terminate()
+                await asyncio.wait_for(process.wait(), child.grace_s)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(group, signal.SIGKILL)
+            await process.wait()
+
+
+@contextlib.asynccontextmanager
+async def _doomed_group() -> AsyncIterator[int]:
+    """A process group that cannot outlive this process: its leader kills it when a pipe from here closes.
+
+    A parent-death signal would miss grandchildren, and SGLang's ask for their own only after their slow imports.
+    """
+    script = "trap '' HUP INT TERM QUIT; read -r _; kill -KILL 0"
+    leader = await asyncio.create_subprocess_exec("/bin/sh", "-c", script, stdin=subprocess.PIPE, process_group=0)
     try:
-        return await process.wait(), probe.done()
+        yield leader.pid
     finally:
-        probe.cancel()
-        with contextlib.suppress(ProcessLookupError, TimeoutError):
-            process.terminate()
-            await asyncio.wait_for(process.wait(), child.grace_s)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        await process.wait()
+        await leader.communicate(b"\n")
+
+
+async def _until_started(child: Child) -> None:
+    await _until_up(child.probe_url)
+    log.info(f"{child.name}_started")
 
 
 async def _until_up(url: str) -> None:
