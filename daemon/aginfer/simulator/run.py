@@ -57,13 +57,13 @@ def replay(policy: str, workload: Workload, setup: Setup) -> list[TurnRecord]:
     clock, flags = Clock(), POLICIES[policy]
     if policy == "aged-stock":
         flags = replace(flags, aging_factor=setup.aging_factor)
-    front = _front(policy, clock, Engine(clock, setup.hardware, flags), setup)
+    front = front_for(policy, clock, Engine(clock, setup.hardware, flags), setup)
     agents = Agents(clock, front, workload, reveal_stops=setup.reveal_stops)
     clock.run_until(workload.settings.window.end_s)
     return agents.records
 
 
-def _front(policy: str, clock: Clock, engine: Engine, setup: Setup) -> Front:
+def front_for(policy: str, clock: Clock, engine: Engine, setup: Setup) -> Front:
     hardware = setup.hardware
     rest = Policy(setup.policy_settings), hardware.control_delay_s, setup.levers_off
     match policy:

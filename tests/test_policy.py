@@ -1,0 +1,263 @@
+import pytest
+
+from aginfer.policy.policy import Policy
+from aginfer.policy.ranking import HELD_VALUE, IN_ENGINE_VALUE
+from aginfer.policy.settings import PolicySettings
+from aginfer.policy.view import EngineView
+from aginfer.programs.model import Outcome
+from aginfer.programs.tracker import Tracker
+from aginfer.protocol import PROTOCOL, EngineState, Mark, RankState, TierUsage, Unit
+from aginfer.simulator.prompt import BlockPrompt
+
+HBM, DRAM = 10_000, 20_000
+
+
+class World:
+    """A tracker and a policy, beside an engine whose state is written by hand."""
+
+    def __init__(self, **settings):
+        self.tracker, self.policy = Tracker(3600, 1000), Policy(PolicySettings(**{"max_wait_s": 60} | settings))
+        self.units, self.now = [], 0.0
+        self.locked_tokens, self.disk_tokens, self.max_stamp = 6000, 0, 0
+
+    def arrive(self, name, tokens, start=0):
+        return self.tracker.arrive(name, BlockPrompt((range(start, start + tokens),), 1, tokens), self.now)
+
+    def run(self, name, tokens):
+        turn = self.arrive(name, tokens)
+        self.tracker.admit(turn, 0, self.now)
+        self.tracker.first_token(turn, self.now)
+        return turn
+
+    def serve(self, name, tokens, tier="dram", cached=None):
+        self.tracker.finish(self.run(name, tokens), Outcome(), self.now)
+        if tier:
+            self.units.append(Unit(name, None, cached or tokens, (tier,), (name,), False))
+        self.now += 0.01
+
+    def view(self):
+        def usage(tier, capacity, locked=0):
+            return TierUsage(capacity, sum(unit.tokens for unit in self.units if tier in unit.tiers), locked, 0)
+
+        tiers = {"hbm": usage("hbm", HBM, self.locked_tokens), "dram": usage("dram", DRAM)}
+        if self.disk_tokens:
+            tiers["disk"] = usage("disk", self.disk_tokens)
+        ranks = [RankState(0, 1, 0, tiers, self.units)]
+        return EngineView(EngineState(PROTOCOL, "epoch", 1, 1, self.max_stamp, [], ranks), self.now)
+
+    def decide(self):
+        return self.policy.decide(self.view(), self.tracker, self.tracker.take_ended(), self.now)
+
+    def admitted(self):
+        return [(entry.turn.program.id, entry.grounds) for entry in self.decide().gate.admissions]
+
+    def values(self):
+        return {hint.program: hint.value for hint in self.decide().hints}
+
+    def moves(self):
+        return [(move.hash, move.add_tiers, move.remove_tiers) for move in self.decide().migrations]
+
+
+@pytest.fixture
+def full():
+    """Running programs take all the room."""
+    world = World()
+    world.run("busy", HBM + DRAM)
+    return world
+
+
+@pytest.mark.parametrize(
+    ("cached", "tokens", "start", "is_warm"),
+    [
+        (5000, 5200, 0, True),
+        (4000, 5200, 0, True),
+        (3900, 5200, 0, False),
+        (5000, 10_100, 0, False),
+        (5000, 5200, 9000, False),
+        (5000, 300, 9000, True),
+    ],
+    ids=["whole", "most", "too little", "mostly new", "rewritten", "rewritten but cheap"],
+)
+def test_only_a_warm_turn_passes_on_arrival(full, cached, tokens, start, is_warm):
+    full.serve("a", 5000, cached=cached)
+    full.locked_tokens = HBM
+    assert (full.policy.on_arrival(full.arrive("a", tokens, start), full.view()) is not None) == is_warm
+
+
+def test_a_turn_served_since_the_reading_is_warm(full):
+    view = full.view()
+    full.serve("a", 5000, tier=None)
+    assert full.policy.on_arrival(full.arrive("a", 5100), view).grounds == "warm"
+
+
+def test_a_cold_turn_is_held_and_marked_until_its_deadline(full):
+    full.arrive("cold", 5000)
+    decisions = full.decide()
+    assert (decisions.gate.admissions, decisions.gate.obstacle, decisions.gate.next_deadline) == ([], "no_room", 60)
+    assert decisions.marks == [Mark("cold", "paused")]
+    full.now = 59.9
+    assert full.admitted() == []
+    full.now = 60
+    decisions = full.decide()
+    assert [entry.grounds for entry in decisions.gate.admissions] == ["deadline"]
+    assert decisions.marks == [Mark("cold", "active")] and decisions.gate.obstacle is None
+
+
+def test_a_crowd_enters_early_enough_for_its_last_first_token(full):
+    for number in range(30):
+        full.arrive(f"cold{number}", 26_000)
+    latest_s = 60 * (1 + full.policy.settings.overrun) - 30 * full.tracker.prefill.seconds(0, 26_000)
+    full.now = latest_s - 0.1
+    assert full.admitted() == []
+    full.now = latest_s + 0.1
+    assert full.admitted() == [(f"cold{number}", "deadline") for number in range(30)] and full.now < 30
+
+
+def test_an_idle_engine_gets_one_turn_even_with_no_room():
+    world = World()
+    world.serve("resident", HBM + DRAM)
+    world.arrive("large", 9000)
+    world.arrive("small", 5000)
+    assert world.admitted() == [("small", "idle")]
+
+
+def test_room_goes_to_the_largest_that_fit():
+    world = World()
+    world.run("busy", 17_000)
+    for tokens in (3000, 4000, 7000, 12_000):
+        world.arrive(str(tokens), tokens)
+    assert world.admitted() == [("7000", "room"), ("3000", "room")]
+
+
+def test_nothing_cold_enters_above_theta_crit_but_by_deadline():
+    world = World()
+    world.run("busy", 100)
+    world.locked_tokens = 9800
+    world.arrive("cold", 1000)
+    gate = world.decide().gate
+    assert (gate.admissions, gate.obstacle) == ([], "hbm_locked")
+    world.now = 60
+    assert world.admitted() == [("cold", "deadline")]
+
+
+def test_cold_turns_do_not_pile_up_in_front_of_warm_ones():
+    world = World(prefill_backlog_s=0.1)
+    world.run("busy", 100)
+    world.arrive("first", 6000)
+    world.arrive("second", 5000)
+    gate = world.decide().gate
+    assert (len(gate.admissions), gate.obstacle) == (1, "prefill_backlog")
+
+
+@pytest.mark.parametrize(
+    ("idle_s", "locked_tokens", "yields"), [(1, 1000, False), (10, 1000, True), (10, 6000, False), (100, 6000, True)]
+)
+def test_an_idle_program_yields_sooner_when_the_engine_is_short_of_work(idle_s, locked_tokens, yields):
+    world = World()
+    world.serve("idle", 25_000)
+    world.run("busy", 1000)
+    world.now, world.locked_tokens = idle_s, locked_tokens
+    world.arrive("cold", 5000)
+    assert world.admitted() == [("cold", "room")] * yields
+
+
+def test_one_shot_traffic_enters_in_order_and_is_left_to_lru(full):
+    for number in range(130):
+        full.serve(f"once{number}", 100)
+    full.arrive("small", 5000)
+    full.arrive("large", 9000)
+    decisions = full.decide()
+    assert [entry.turn.program.id for entry in decisions.gate.admissions] == ["small", "large"]
+    assert {hint.value for hint in decisions.hints if hint.program.startswith("once")} == {0}
+
+
+def test_the_ranking(full):
+    full.serve("long idle", 2000)
+    full.now = 50
+    full.serve("idle small", 2000)
+    full.serve("idle large", 9000)
+    full.serve("evicted", 2000, tier=None)
+    full.arrive("held", 5000)
+    full.run("running small", 1000)
+    values = full.values()
+    assert sorted(values, key=values.get) == ["long idle", "idle small", "idle large", "held", "running small", "busy"]
+    assert values["held"] == HELD_VALUE and values["running small"] >= IN_ENGINE_VALUE
+
+
+def test_hints_are_renewed_but_not_repeated(full):
+    assert list(full.values()) == ["busy"]
+    full.now = 9
+    assert full.values() == {}
+    full.now = 11
+    assert list(full.values()) == ["busy"]
+
+
+def test_stamps_continue_above_the_engines(full):
+    full.max_stamp = 700
+    assert [hint.stamp for hint in full.decide().hints] == [701]
+
+
+def test_an_end_is_passed_on(full):
+    full.serve("a", 100)
+    full.tracker.end("a", full.now)
+    assert full.decide().marks == [Mark("a", "ended")]
+
+
+def test_blind_the_gate_opens_and_only_traffic_makes_hints(full):
+    full.serve("idle", 5000)
+    full.arrive("cold", 5000)
+    decisions = full.policy.decide(None, full.tracker, [], full.now)
+    assert [entry.grounds for entry in decisions.gate.admissions] == ["open"]
+    assert {hint.program for hint in decisions.hints} == {"busy", "cold"}
+    assert decisions.marks == decisions.migrations == []
+
+
+def in_hbm(count):
+    world = World()
+    for number in range(count):
+        world.serve(f"p{number}", 1000, "hbm")
+        world.now += 30
+    return world
+
+
+def test_migrations_start_above_theta_hi_and_stop_at_theta_lo():
+    assert in_hbm(9).moves() == []
+    assert sorted(in_hbm(10).moves()) == [("p0", ("dram",), ("hbm",)), ("p1", ("dram",), ("hbm",))]
+
+
+def test_migrations_spare_running_programs_and_go_leaf_first():
+    world = in_hbm(9)
+    world.run("p0", 1000)
+    world.units.append(Unit("p1 tail", "p1", 1000, ("hbm",), ("p1",), False))
+    world.now = 10_000
+    world.tracker.programs["p1"].rewrites = 9
+    assert [name for name, _, _ in world.moves()] == ["p1 tail", "p1"]
+
+
+def test_live_kv_is_not_dropped_to_make_room_below():
+    world = in_hbm(10)
+    world.serve("parked", DRAM - 1500)
+    assert len(world.moves()) == 1
+
+
+def test_one_reading_gets_one_plan():
+    world = in_hbm(10)
+    view = world.view()
+    assert [len(world.policy.decide(view, world.tracker, [], world.now).migrations) for _ in range(2)] == [2, 0]
+
+
+def test_disk_takes_only_programs_that_have_yielded():
+    world = World()
+    world.disk_tokens = 100_000
+    world.serve("gone", 1000)
+    world.now = 1000
+    world.serve("fresh", 18_500)
+    assert world.moves() == [("gone", ("disk",), ("dram",))]
+
+
+def test_a_held_program_is_read_from_disk_while_it_waits(full):
+    full.disk_tokens = 100_000
+    full.serve("held", 5000, "disk")
+    full.serve("idle", 5000, "disk")
+    full.arrive("held", 5100)
+    assert full.moves() == [("held", ("dram",), ())]
