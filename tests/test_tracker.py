@@ -126,3 +126,11 @@ def test_traffic_is_one_shot_until_a_program_continues(tracker):
     assert tracker.is_one_shot and tracker.return_rate_per_s(program, 1) == 0
     serve(tracker, program.id, prompt(9))
     assert not tracker.is_one_shot
+
+
+def test_one_shot_programs_expire_early():
+    tracker = Tracker(idle_expiry_s=3600, max_programs=1000)
+    for name in ("agent", "agent", *(f"p{number}" for number in range(130))):
+        serve(tracker, name, prompt(5))
+    tracker.review(61)
+    assert list(tracker.programs) == ["agent"]

@@ -12,6 +12,8 @@ _END_REPEAT_S = 2.0
 _SHORTEST_REWRITE_TOKENS = 256
 _RECENT_TURNS = 32
 _ONE_SHOT_SHARE = 0.02
+_ONE_SHOT_EXPIRY_S = 60.0
+"""Otherwise every request of the last hour would still own the system prompt, and be ranked in each pass."""
 
 
 class TooManyPrograms(Exception):
@@ -125,7 +127,8 @@ class Tracker:
         self._reviewed_at = now
         idle = [(program, now - program.idle_since) for program in self.programs.values() if not program.turns]
         for program, idle_s in idle:
-            if idle_s > self._idle_expiry_s:
+            is_one_off = self.is_one_shot and program.served_turns == 1 and idle_s > _ONE_SHOT_EXPIRY_S
+            if is_one_off or idle_s > self._idle_expiry_s:
                 self.end(program.id, now)
         self.returns.refit((p.ending, idle_s) for p, idle_s in idle if p.ending is not None and not p.ended)
 
