@@ -7,13 +7,13 @@ import signal
 import socket
 from collections.abc import Iterator
 
-import httpx
 import structlog
 import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from aginfer.control.client import control_client
 from aginfer.control.health import Health
 from aginfer.control.loop import ControlLoop
 from aginfer.control.reader import StateReader
@@ -27,7 +27,7 @@ from aginfer.page.routes import page_routes
 from aginfer.policy.policy import Policy
 from aginfer.policy.settings import PolicySettings
 from aginfer.programs.tracker import Tracker
-from aginfer.protocol import TOKEN_HEADER, Thresholds
+from aginfer.protocol import Thresholds
 from aginfer.proxy.cutoff import Cutoff
 from aginfer.proxy.errors import render_error
 from aginfer.proxy.relay import Relay
@@ -63,7 +63,7 @@ class Daemon:
         except ValueError as error:
             raise DeploymentError(str(error)) from None
         metrics = Metrics()
-        self._client = _control_client(settings)
+        self._client = control_client(settings)
         self._reader = StateReader(self._client, metrics)
         self._queue = IntentQueue(settings.migrate_freshness_ms / 1000)
         self._sender = Sender(self._queue, self._client, metrics, self._reader.wake)
@@ -151,16 +151,3 @@ class Daemon:
         self._loop.dismiss_held("draining")
         self._server.config.timeout_graceful_shutdown = drain_s  # type: ignore[assignment]
         self._server.should_exit = True
-
-
-def _control_client(settings: Settings) -> httpx.AsyncClient:
-    headers = {"content-type": "application/json"}
-    if settings.token:
-        headers[TOKEN_HEADER] = settings.token
-    if settings.engine_api_key:
-        headers["authorization"] = f"Bearer {settings.engine_api_key}"
-    # SGLang closes a connection that idles for 5 s, so ours must expire first.
-    limits = httpx.Limits(keepalive_expiry=2.0)
-    return httpx.AsyncClient(
-        base_url=settings.engine_url, headers=headers, timeout=None, limits=limits, trust_env=False
-    )

@@ -46,9 +46,9 @@ class Link:
     def send(self, command: Command) -> asyncio.Future[list[Any]]:
         """Send now. The future gives one answer a data-parallel rank, in no set order, and need not be awaited."""
         self._manager.auto_create_handle_loop()
-        call_id = next(self._ids)
+        call_id, body = next(self._ids), msgpack.encode(command)
         call = self._calls[call_id] = _Call(time.monotonic(), asyncio.get_running_loop().create_future())
-        self._manager._dispatch_to_scheduler(ControlReq(call_id=call_id, body=msgpack.encode(command)))
+        self._manager._dispatch_to_scheduler(ControlReq(call_id=call_id, body=body))
         return call.future
 
     def _receive(self, output: ControlReqOutput) -> None:

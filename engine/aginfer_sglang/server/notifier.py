@@ -1,4 +1,7 @@
-"""The engine's calls to the daemon. They are best-effort: nothing in the engine waits for one."""
+"""The engine's calls to the daemon. They are best-effort: nothing in the engine waits for one.
+
+Any exception counts as a failed call: under uvloop, httpx lets others than its own out when a connection is reset.
+"""
 
 import asyncio
 import contextlib
@@ -30,7 +33,7 @@ class Notifier:
         try:
             reply = await self._client.get(self._event_url.join("thresholds"))
             return msgspec.json.decode(reply.raise_for_status().content, type=Thresholds)
-        except (httpx.HTTPError, msgspec.DecodeError) as error:
+        except Exception as error:
             logger.info("aginfer: no thresholds from the daemon yet (%r)", error)
             return None
 
@@ -43,7 +46,7 @@ class Notifier:
                     reply = await self._client.post(self._event_url, content=msgspec.json.encode(event))
                     reply.raise_for_status()
                     reachable = True
-                except httpx.HTTPError as error:
+                except Exception as error:
                     if reachable:
                         logger.warning("aginfer: the daemon is not taking webhooks (%r)", error)
                     reachable = False
