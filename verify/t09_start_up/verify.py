@@ -13,7 +13,7 @@ from harness.models import random_model
 from harness.processes import AGINFER, Process, free_port, scratch
 from harness.stages import main, until
 
-STOCK = [sys.executable, "-m", "sglang.launch_server", "--max-total-tokens", 4096, "--model-path"]
+STOCK = [Path(sys.executable).with_name("sglang"), "serve", "--max-total-tokens", 4096, "--model-path"]
 CPU = {"SGLANG_PLATFORM": "aginfer_cpu"}
 ON = CPU | {"AGINFER_NOTIFY_URL": "http://127.0.0.1:1"}
 
