@@ -114,7 +114,7 @@ async def _measure(workload: Workload, options: _Options, command: str) -> tuple
         label=options.label,
         hardware=options.hardware,
         url=options.url,
-        model=client.model,
+        model=Path(client.model).name if client.model.startswith("/") else client.model,
         salt=options.salt,
         workload=WorkloadInfo.of(workload),
         settings=workload.settings,
