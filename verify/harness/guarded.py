@@ -15,9 +15,11 @@ from harness.processes import Process
 TOKEN, KEY = "the-token", "sk-the-key"
 """The one key is also the admin key, so nothing but the proxy stands between a client and the admin routes."""
 BEARER = {"authorization": f"Bearer {KEY}"}
+AUTHORISED = f"authorization: Bearer {KEY}".encode()
 DISK_BYTES = 4_000_000
 DAEMON_ENV = {"AGINFER_TOKEN": TOKEN, "AGINFER_ENGINE_API_KEY": KEY}
-_ENV = {"AGINFER_TOKEN": TOKEN, "AGINFER_DISK_GB": str(DISK_BYTES / 1e9)}
+# With one thread it keeps its pace while the harness and a daemon share its cores.
+_ENV = {"OMP_NUM_THREADS": "1", "AGINFER_TOKEN": TOKEN, "AGINFER_DISK_GB": str(DISK_BYTES / 1e9)}
 
 
 class GuardedEngine(Engine):

@@ -14,7 +14,7 @@ from harness.apis import ROUTES, request_body, words
 from harness.clients import Client, tokens
 from harness.daemons import run_daemon
 from harness.fake_engine import CHAT, fake_engine
-from harness.guarded import BEARER, TOKEN, guarded_stack
+from harness.guarded import AUTHORISED, BEARER, TOKEN, guarded_stack
 from harness.holding import busy_stack, cold, hold
 from harness.stages import main, until
 from harness.wire import check_refusal, connection, exchange, head, message, read_reply
@@ -63,12 +63,12 @@ async def stage_no_spelling_reaches_an_admin_route():
     for stem in ("/generate", "/v1/models/x", "/v1/models", "/v1/responses/x"):
         spellings += [stem + up + "{}" for up in (*ups, "/../../", "%0d%0a/", "%00/", "%3f/", "%23/")]
     async with guarded_stack() as (daemon, engine):
-        epoch, key = (await engine.state())["epoch"], f"authorization: {BEARER['authorization']}".encode()
+        epoch = (await engine.state())["epoch"]
         spellings.append(f"http://127.0.0.1:{daemon.base_url.port}/{{}}")
         for spelling in spellings:
             for method, name in ((b"POST", "flush_cache"), (b"GET", "flush_cache"), (b"GET", "server_info")):
                 target = spelling.format(name).encode()
-                reply = await exchange(daemon, message(target, {}, key, method=method))
+                reply = await exchange(daemon, message(target, {}, AUTHORISED, method=method))
                 assert reply.status_code in (400, 404, 405), f"{target}: {reply.status_code} {reply.text}"
         assert (await engine.state())["epoch"] == epoch
         return f"{len(spellings)} spellings"
@@ -190,6 +190,22 @@ async def stage_served_means_that_the_turn_ended_well():
         assert "out of memory" in (await daemon.post(ROUTES[0], json=CHAT | {"program_id": "error"})).text
         await until(lambda: daemon.is_in_state("done", "acting"), "the daemon has seen the client hang up")
         assert {name: p["turns"] for name, p in (await daemon.programs()).items()} == {"done": 1, "error": 0}
+
+
+async def stage_hanging_up_is_served_only_after_the_last_event():
+    last_events = dict.fromkeys(ROUTES, b"[DONE]") | {
+        ROUTES[2]: b"message_stop",
+        ROUTES[3]: b"event: response.incomplete",
+    }
+    async with guarded_stack() as (daemon, _):
+        for route, last_event in last_events.items():
+            for new_tokens, marker, served in ((3500, b"data:", 0), (4, last_event, 1)):
+                body = request_body(route, words(20), new_tokens, stream=True) | {"program_id": route}
+                async with connection(daemon) as (reader, writer):
+                    writer.write(message(route.encode(), body, AUTHORISED))
+                    await reader.readuntil(marker)
+                await until(lambda route=route: daemon.is_in_state(route, "acting"), "the turn is closed")
+                assert (await daemon.programs())[route]["turns"] == served, route
 
 
 if __name__ == "__main__":

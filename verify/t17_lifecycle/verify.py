@@ -128,7 +128,7 @@ async def check_serves(client, times_launched):
 
 async def kill_the_engine(client):
     """Returns once it and its workers are gone."""
-    await until(lambda: "engine_started" in client.process.log, "it is known to have started")
+    await until(lambda: "engine_is_up" in client.process.log, "it is known to have started")
     pid = launched(client.process, "engine")[-1]
     workers = descendants(pid)
     assert workers

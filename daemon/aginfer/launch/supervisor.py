@@ -102,7 +102,7 @@ async def _doomed_group() -> AsyncIterator[int]:
 
 async def _until_started(child: Child) -> None:
     await _until_up(child.probe_url)
-    log.info(f"{child.name}_started")
+    log.info(f"{child.name}_is_up")
 
 
 async def _until_up(url: str) -> None:

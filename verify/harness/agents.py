@@ -1,0 +1,86 @@
+"""Closed-loop agents that know the right answers, and accept nothing else but a clear error."""
+
+import asyncio
+import contextlib
+import json
+import random
+from collections import Counter
+
+import httpx
+
+from harness.clients import Answer, tokens
+from harness.stages import until
+
+NEW_TOKENS = 6
+_PROGRAMS, _CLIENTS = 16, 4
+_MAX_TURNS = 20_000
+
+
+class Agents:
+    """Their prompts together are nearly three times the size of HBM."""
+
+    def __init__(self, seed):
+        self._rng = random.Random(seed)
+        system = tokens(128, f"{seed}-system")
+        self.prompts = {f"agent-{n}": system + tokens(675, f"{seed}-{n}") for n in range(_PROGRAMS)}
+        self.endings = Counter()
+        self._references, self._tasks = {}, []
+
+    async def learn_answers(self, engine):
+        for name, prompt in self.prompts.items():
+            self._references[name] = await engine.turn(None, prompt, NEW_TOKENS, cache_salt=f"reference-{name}")
+
+    def body(self, name, stream, new_tokens=NEW_TOKENS):
+        sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
+        fields = {"program_id": name, "stream": stream, "return_logprob": True}
+        return {"input_ids": self.prompts[name], "sampling_params": sampling} | fields
+
+    async def ask(self, daemon, name, stream):
+        try:
+            reply = await daemon.post("/generate", json=self.body(name, stream))
+        except (httpx.NetworkError, httpx.RemoteProtocolError):
+            return "connection lost"
+        if reply.status_code != 200:
+            assert reply.status_code in (502, 503) and reply.json()["error"]["message"], reply.text
+            return str(reply.status_code)
+        self.check(name, reply.content, stream)
+        return "right"
+
+    def check(self, name, content, stream):
+        if stream:
+            *_, content, done = (line[6:] for line in content.splitlines() if line.startswith(b"data: "))
+            assert done == b"[DONE]", "a cut stream looked complete"
+        logprobs, ids, _ = zip(*json.loads(content)["meta_info"]["output_token_logprobs"], strict=True)
+        answer = Answer(list(ids), list(logprobs), {}, None)
+        assert answer.same_as(self._references[name]), f"{name}: {answer} is not {self._references[name]}"
+
+    async def are_served(self, turns=_CLIENTS + 1):
+        target = self.endings["right"] + turns
+
+        def reached():
+            for task in self._tasks:
+                assert not task.done() or task.result()
+            return self.endings["right"] >= target
+
+        await until(reached, "the agents are served again", 120)
+
+    @contextlib.asynccontextmanager
+    async def running(self, daemon):
+        stopping = asyncio.Event()
+
+        async def client(rng):
+            for _ in range(_MAX_TURNS):
+                if stopping.is_set():
+                    return
+                ending = await self.ask(daemon, rng.choice(list(self.prompts)), stream=rng.random() < 0.5)
+                self.endings[ending] += 1
+                await asyncio.sleep(0 if ending == "right" else 0.25)
+
+        self._tasks = [asyncio.create_task(client(random.Random(self._rng.random()))) for _ in range(_CLIENTS)]
+        try:
+            yield
+            stopping.set()
+            await asyncio.gather(*self._tasks)
+        finally:
+            for task in self._tasks:
+                task.cancel()
