@@ -14,6 +14,7 @@ import httpx
 import psutil
 import uvloop
 from aiohttp import web
+
 from harness.daemons import run_daemon
 from harness.fake_engine import FakeEngine
 from harness.processes import Process, free_port
