@@ -1,6 +1,5 @@
 """The flags of the long-running commands. Each has a variable: --max-wait-s is AGINFER_MAX_WAIT_S."""
 
-import math
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any, TypeVar
 import click
 import httpx
 
+from aginfer.bench.options import FiniteRange
 from aginfer.launch.engine import DEFAULT_MODEL
 from aginfer.protocol import DEFAULT_THRESHOLDS, EXIT_CONFIG
 
@@ -24,16 +24,6 @@ class ServiceCommand(click.Command):
         except click.UsageError as error:
             error.exit_code = EXIT_CONFIG  # type: ignore[misc]
             raise
-
-
-class _Number(click.FloatRange):
-    name = "number"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        number: float = super().convert(value, param, ctx)
-        if not math.isfinite(number):
-            self.fail(f"{value} is not a finite number.", param, ctx)
-        return number
 
 
 def http_url(text: str) -> str:
@@ -73,7 +63,7 @@ def _together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
 
 PORT = click.IntRange(1, 65535)
 _COUNT = click.IntRange(min=1)
-_AMOUNT = _Number(min=0)
+_AMOUNT = FiniteRange(min=0)
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 
 daemon_options = _together(
@@ -81,7 +71,7 @@ daemon_options = _together(
     option("--port", PORT, 8300, "The port for agents."),
     option("--mode", click.Choice(["active", "observe"]), "active", "`observe` relays and reports, and no more."),
     option("--max-wait-s", _AMOUNT, 240.0, "The longest that a request is held. Keep it under clients' timeouts."),
-    option("--program-idle-s", _Number(min=0, min_open=True), 3600.0, "A program idle for this long has ended."),
+    option("--program-idle-s", FiniteRange(min=0, min_open=True), 3600.0, "A program idle for this long has ended."),
     option("--theta-lo", _AMOUNT, DEFAULT_THRESHOLDS.theta_lo, "Migrations bring a tier down to this share."),
     option("--theta-hi", _AMOUNT, DEFAULT_THRESHOLDS.theta_hi, "Migrations start above this share."),
     option("--theta-crit", _AMOUNT, DEFAULT_THRESHOLDS.theta_crit, "Cold turns wait while more of HBM is locked."),
