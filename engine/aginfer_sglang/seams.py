@@ -4,7 +4,6 @@ import argparse
 import os
 from typing import Any
 
-import torch
 from sglang.srt.managers import io_struct
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
@@ -16,7 +15,7 @@ from sglang.srt.server_args import ServerArgs
 from sglang.srt.utils.common import TypeBasedDispatcher
 
 from aginfer.protocol import PROGRAM_HEADER
-from aginfer_sglang import cpu, support
+from aginfer_sglang import support
 from aginfer_sglang.messages import ControlReq, ControlReqOutput, label_request
 from aginfer_sglang.rank.agent import RankAgent
 from aginfer_sglang.rank.cache import OwnedCache, OwnedTreeCore
@@ -112,10 +111,6 @@ def _attach_to_training(weights: WeightsName) -> None:
     def _(release: Hook, updater: Any, request: Any) -> Any:
         finish_transfers(updater.scheduler)
         return release(updater, request)
-
-    if cpu.is_selected():
-        # A release ends by waiting for the accelerator that torch was built for, which is fatal with no driver.
-        torch.cuda.synchronize = torch.cpu.synchronize
 
     @around(Scheduler, "process_paused_linker_io")
     def _(paused_step: Hook, scheduler: Any) -> None:

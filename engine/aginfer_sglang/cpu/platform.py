@@ -47,6 +47,8 @@ def attach() -> None:
     mha.transfer_kv_direct = _copy_rows
     # Pinning needs a GPU driver, and a disk read into a buffer that could not be pinned fails with only a log line.
     base.HostKVCache.pin_memory = property(lambda _pool: False, lambda _pool, _value: None)
+    # Releasing memory ends by waiting for the accelerator that torch was built for, which is fatal with no driver.
+    torch.cuda.synchronize = torch.cpu.synchronize
 
     @around(ServerArgs, "add_cli_args")
     def _(add_cli_args: Hook, parser: argparse.ArgumentParser) -> None:

@@ -5,19 +5,20 @@ its size. So it would serve the KV of other weights, and damaged KV, as hits.
 """
 
 import contextlib
+import hashlib
 import os
 import secrets
+import zlib
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import try_to_load_from_cache
-from xxhash import xxh3_64
 
 from aginfer_sglang.rank.tiers import erase_page
 from aginfer_sglang.wrap import Hook
 
-_CHECKSUM_BYTES = 8
+_CHECKSUM_BYTES = 4
 
 
 class WeightsName:
@@ -36,7 +37,7 @@ class WeightsName:
                 folder = Path(cached).parent if isinstance(cached, str) else folder
         if files := sorted(path for path in folder.glob("*") if path.is_file()):
             stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-            self.text = xxh3_64(repr((stamps, model.quantization)).encode()).hexdigest()
+            self.text = hashlib.sha256(repr((stamps, model.quantization)).encode()).hexdigest()[:16]
 
     def on_update(self) -> None:
         self._rename()
@@ -52,16 +53,20 @@ class WeightsName:
         self.text = secrets.token_hex(8)
 
 
+def _checksum(content: torch.Tensor) -> bytes:
+    return zlib.crc32(content.numpy()).to_bytes(_CHECKSUM_BYTES)
+
+
 def write_page(write: Hook, store: Any, stem: str, page: torch.Tensor) -> bool:
     content = page.contiguous().view(torch.uint8).reshape(-1)
-    checksum = torch.tensor(list(xxh3_64(content.numpy()).digest()), dtype=torch.uint8)
+    checksum = torch.tensor(list(_checksum(content)), dtype=torch.uint8)
     return bool(write(store, stem, torch.cat([content, checksum])))
 
 
 def read_page(read: Hook, store: Any, stem: str, page: torch.Tensor) -> torch.Tensor | None:
     sealed = torch.empty(page.nbytes + _CHECKSUM_BYTES, dtype=torch.uint8)
     content, checksum = sealed[:-_CHECKSUM_BYTES], sealed[-_CHECKSUM_BYTES:]
-    if read(store, stem, sealed) is not None and xxh3_64(content.numpy()).digest() == checksum.numpy().tobytes():
+    if read(store, stem, sealed) is not None and _checksum(content) == checksum.numpy().tobytes():
         return page.copy_(content.view(page.dtype).view(page.shape))
     # The store skips a write to a file that exists, so a damaged one would never be replaced.
     if os.path.isfile(os.path.join(store.file_path, f"{stem}.bin")):
