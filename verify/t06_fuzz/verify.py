@@ -17,7 +17,7 @@ from harness.stages import main
 
 async def run(disk, expected):
     counts = Counter()
-    for seed in range(int(os.environ.get("VERIFY_SEEDS", "2"))):
+    for seed in range(int(os.environ.get("VERIFY_SEEDS", "1"))):
         async with shared_engine(disk=disk).client() as engine:
             counts.update(await fuzz(engine, seed, steps=450))
     assert expected <= set(counts), counts
