@@ -33,6 +33,8 @@ def engine_command(options: EngineOptions) -> tuple[list[str], dict[str, str]]:
     env.setdefault("SGLANG_REQUEST_STATE_WAIT_TIMEOUT", "1")
     if not gpu:
         env["SGLANG_PLATFORM"] = "aginfer_cpu"
+        # The engine shares its cores with the daemon and the clients, and a spinning thread starves its own peer.
+        env.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     flags = ["--host", options.host, "--port", str(options.port)]
 
     disk_gb = options.disk_gb if options.disk_gb is not None else 0 if gpu else _CPU_DISK_GB
