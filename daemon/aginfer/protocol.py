@@ -61,6 +61,8 @@ class RankState(Struct):
     """Of all the requests that have finished since the engine started."""
     hit_tokens: dict[Tier, int] = {}
     """Those of `prompt_tokens` that each tier supplied."""
+    disk_read_token_s: float = 0.0
+    """What recent reads from disk took, or 0 before the first."""
 
 
 class EngineState(Struct):
