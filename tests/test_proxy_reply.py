@@ -1,4 +1,5 @@
 import json
+from dataclasses import astuple
 
 import pytest
 
@@ -53,14 +54,23 @@ STREAMS = {
         [{"meta_info": META | {"finish_reason": None}}, {"text": DECOY, "meta_info": META}],
         Outcome("length", "", 100, 7, 64),
     ),
+    "generate, a batch": (
+        [{"index": 1, "meta_info": META}, {"index": 0, "meta_info": META | {"prompt_tokens": 80}}],
+        Outcome("length", "", 180, 14, 128),
+    ),
 }
 
 
-def read(data, streamed, size):
+def read_reply(data, streamed, size):
     reader = ReplyReader(streamed)
     for start in range(0, len(data), size):
         reader.feed(data[start : start + size])
     return reader.outcome()
+
+
+def read(data, streamed, size):
+    reply = read_reply(data, streamed, size)
+    return reply and Outcome(*astuple(reply)[:5])
 
 
 @pytest.mark.parametrize("separators", [(",", ":"), (", ", ": ")])
@@ -80,6 +90,8 @@ def test_streams_read_alike_wherever_they_are_cut(api, separators):
         (RESPONSE, TOOL_TURN),
         (RESPONSE | {"output": [], "status": "incomplete"}, Outcome("length", "", 100, 7, 64)),
         ([{"meta_info": META}], Outcome("length", "", 100, 7, 64)),
+        ([{"meta_info": META}] * 3, Outcome("length", "", 300, 21, 192)),
+        ([{"meta_info": META | {"finish_reason": {"type": "abort"}}}, {"meta_info": META}], None),
         ({"choices": "something else"}, Outcome()),
     ],
 )
@@ -106,3 +118,10 @@ def test_a_stream_that_reports_a_failure_has_no_outcome(event):
 def test_text_about_an_error_is_no_failure():
     event = {"choices": [{"delta": {"content": '{"type": "error", "error": {}}'}, "finish_reason": "stop"}]}
     assert read(f"data: {json.dumps(event | {'error': None})}\n\n".encode(), True, 50) == Outcome("end")
+
+
+def test_events_and_the_id_of_a_response_are_read():
+    events = [{"delta": "a"}, {"delta": "b"}, {"type": "response.completed", "response": RESPONSE | {"id": "resp_1"}}]
+    data = "".join(f"event: e\ndata: {json.dumps(event)}\n\n" for event in events).encode()
+    replies = [read_reply(data, True, size) for size in range(1, len(data) + 1)]
+    assert {(reply.events, reply.response_id) for reply in replies} == {(3, "resp_1")}

@@ -1,23 +1,56 @@
-"""From a request's identity to a program of the tracker's, inferring one where the client names none."""
+"""From a request to a program of the tracker's, inferring one where the client names none."""
 
-import secrets
 from collections.abc import Mapping
-from itertools import islice
+from dataclasses import dataclass, replace
 
 from aginfer.programs.model import Program
-from aginfer.proxy.fingerprint import Fingerprint
-from aginfer.proxy.identity import Identity
+from aginfer.proxy.fingerprint import Fingerprint, prompt_bytes
+from aginfer.proxy.identity import Identity, identify
+from aginfer.proxy.inference import Inference
+from aginfer.proxy.reply import Reply
+from aginfer.proxy.request import RequestFields, read_fields, read_scalar
 
-_INFERRED = "auto-"
-_MAX_CANDIDATES = 256
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """What a request says of itself. It holds none of the body."""
+
+    program_id: str
+    parent_id: str | None
+    key_digest: str
+    is_final: bool
+    prompt: Fingerprint
+    samples: int
+
+    def counted_once(self, reply: Reply | None) -> Reply | None:
+        """/generate counts the prompt again for each sample, though they all share its KV."""
+        if self.samples == 1 or reply is None or reply.prompt_tokens is None:
+            return reply
+        prompt_tokens, cached_tokens = reply.prompt_tokens // self.samples, (reply.cached_tokens or 0) // self.samples
+        return replace(reply, prompt_tokens=prompt_tokens, cached_tokens=cached_tokens)
 
 
 class Directory:
     def __init__(self, programs: Mapping[str, Program]) -> None:
         self._programs = programs
-        self._waiting: dict[int, dict[str, None]] = {}
-        """Inferred programs between turns, by the checksum of their prompt's whole chunks."""
-        self._entries = 0
+        self._inference = Inference(programs)
+
+    def look_up(self, headers: Mapping[str, str], body: bytes) -> Call:
+        fields = read_fields(body)
+        identity, prompt = identify(headers, fields), prompt_bytes(fields)
+        fingerprint, previous = Fingerprint(prompt), read_scalar(fields.previous_response_id)
+        if identity.name:
+            program_id = self.named(identity.name, identity)
+        elif previous and (author := self._inference.author_of(str(previous), identity.key_digest)):
+            program_id = author
+        else:
+            program_id = self.inferred(prompt, fingerprint, identity)
+        if previous and (program := self._programs.get(program_id)) and isinstance(program.prompt, Fingerprint):
+            fingerprint = program.prompt.extended(prompt_bytes(RequestFields(input=fields.input)))
+        parent_id = identity.parent and self.named(identity.parent, identity)
+        samples = read_scalar(read_fields(fields.sampling_params).n)
+        samples = samples if isinstance(samples, int) and samples > 1 else 1
+        return Call(program_id, parent_id, identity.key_digest, identity.is_final, fingerprint, samples)
 
     def named(self, name: str, identity: Identity) -> str:
         """A name belongs to the first API key that uses it. Under any other key it is another program."""
@@ -30,37 +63,7 @@ class Directory:
         return program is not None and program.key_digest not in (None, identity.key_digest)
 
     def inferred(self, prompt: bytes, fingerprint: Fingerprint, identity: Identity) -> str:
-        """The idle program with the longest prompt that this one continues, or else a new one."""
-        for checksum in reversed(fingerprint.chain):
-            if (waiting := self._waiting.get(checksum)) is None:
-                continue
-            best, best_size = None, 0
-            for program_id in islice(reversed(waiting), _MAX_CANDIDATES):
-                program = self._programs.get(program_id)
-                if program is None or program.turns or program.key_digest != identity.key_digest:
-                    continue
-                earlier = program.prompt
-                # An equal prompt is as likely another agent's start as a retry, and a new program is the safer guess.
-                if (
-                    isinstance(earlier, Fingerprint)
-                    and best_size < earlier.size_bytes < len(prompt)
-                    and fingerprint.prefix_digest(prompt, earlier.size_bytes) == earlier.digest
-                ):
-                    best, best_size = program_id, earlier.size_bytes
-            if best is not None:
-                del waiting[best]
-                return best
-        return _INFERRED + secrets.token_hex(6)
+        return self._inference.program_id(prompt, fingerprint, identity.key_digest)
 
-    def await_continuation(self, program: Program) -> None:
-        self._file(program)
-        # Entries of programs that have ended are swept out in bulk.
-        if self._entries > 2 * len(self._programs) + 64:
-            self._waiting, self._entries = {}, 0
-            for tracked in self._programs.values():
-                self._file(tracked)
-
-    def _file(self, program: Program) -> None:
-        if program.id.startswith(_INFERRED) and isinstance(program.prompt, Fingerprint):
-            self._waiting.setdefault(program.prompt.chain[-1], {})[program.id] = None
-            self._entries += 1
+    def await_continuation(self, program: Program, reply: Reply | None = None) -> None:
+        self._inference.await_continuation(program, reply.response_id if reply else "")

@@ -7,17 +7,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from urllib.parse import quote
 
-import msgspec
 from msgspec import Raw
 from starlette.exceptions import HTTPException
 
 from aginfer.protocol import PROGRAM_HEADER
-from aginfer.proxy.request import RequestFields, read_fields
+from aginfer.proxy.request import RequestFields, read_fields, read_scalar
 
 MAX_ID_BYTES = 256
 _SESSION_HEADERS = ("x-dynamo-session-id", "thread-id", "x-session-affinity", "x-session-id", "x-litellm-session-id")
+_PARENT_HEADERS = ("x-dynamo-parent-session-id", "x-codex-parent-thread-id", "x-parent-session-id")
 _USER_ID_SESSION = re.compile(rb"_session_([\w-]+)$")
-_SCALAR: msgspec.json.Decoder[str | int] = msgspec.json.Decoder(str | int)
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,16 +36,23 @@ def identify(headers: Mapping[str, str], fields: RequestFields) -> Identity:
     def header(name: str) -> bytes | None:
         return headers[name].encode("latin-1") if name in headers else None
 
+    def first_of(names: tuple[str, ...]) -> bytes | None:
+        return next(filter(None, map(header, names)), None)
+
     session = header("x-claude-code-session-id") or _session_in_metadata(fields.metadata)
-    agent = header("x-claude-code-agent-id")
-    parent = session if session and agent else header("x-parent-session-id")
+    if session and (agent := header("x-claude-code-agent-id")):
+        parent: bytes | None = b"/".join(filter(None, (session, header("x-claude-code-parent-agent-id"))))
+        session += b"/" + agent
+    else:
+        parent = first_of(_PARENT_HEADERS)
     name = (
         header(PROGRAM_HEADER)
         or _text(fields.program_id)
         or _text(read_fields(fields.extra_body).program_id)
-        or (session + b"/" + agent if session and agent else session)
-        or next(filter(None, map(header, _SESSION_HEADERS)), None)
+        or session
+        or first_of(_SESSION_HEADERS)
         or _text(fields.session_id)
+        or header("x-smg-routing-key")
     )
     key = headers.get("x-api-key") or headers.get("authorization", "").rpartition(" ")[2]
     return Identity(
@@ -64,10 +70,8 @@ def _checked_id(name: bytes) -> str:
 
 
 def _text(field: Raw) -> bytes | None:
-    try:
-        return str(_SCALAR.decode(field)).encode()
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        return None
+    value = read_scalar(field)
+    return None if value is None else str(value).encode()
 
 
 def _session_in_metadata(metadata: Raw) -> bytes | None:

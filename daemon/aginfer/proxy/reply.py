@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from dataclasses import dataclass
 
 import msgspec
 from msgspec import Struct
@@ -21,6 +22,14 @@ _STOPS = {
     "max_tokens": "length",
     "incomplete": "length",
 }
+
+
+@dataclass(frozen=True, slots=True)
+class Reply(Outcome):
+    response_id: str = ""
+    """What a later request to the Responses API may name in place of its history."""
+    events: int = 0
+    """A stream has about one for each token, which stands in for the usage that it may lack."""
 
 
 class _Details(Struct):
@@ -43,6 +52,8 @@ class _Usage(Struct):
 class _Part(Struct):
     """Any object of a reply that can hold, or lead to, a stop reason, a tool's name or usage."""
 
+    id: object = None
+    index: int | None = None
     type: str | None = None
     name: str | None = None
     status: str | None = None
@@ -69,16 +80,18 @@ class ReplyReader:
     def __init__(self, streamed: bool) -> None:
         self._streamed = streamed
         self._pending = bytearray()
-        self._stop = self._tool = ""
+        self._stop = self._tool = self._response_id = ""
+        self._events = 0
         self._failed = False
-        self._prompt_tokens: int | None = None
-        self._output_tokens: int | None = None
-        self._cached_tokens: int | None = None
+        self._prompts: dict[int | None, tuple[int, int]] = {}
+        """Tokens, and those cached. /generate counts each result of a batch apart, and the other APIs give a total."""
+        self._outputs: dict[int | None, int] = {}
 
     def feed(self, chunk: bytes) -> None:
         if self._streamed and (cut := chunk.rfind(b"\n") + 1):
             lines = bytes(self._pending) + chunk[:cut] if self._pending else chunk[:cut]
             self._pending[:] = chunk[cut:]
+            self._events += lines.count(b"data:")
             if _WORTH_PARSING.search(lines):
                 for line in lines.splitlines():
                     if line.startswith(b"data:") and _WORTH_PARSING.search(line):
@@ -91,23 +104,26 @@ class ReplyReader:
         """Whether a stream has said why the turn ended. Clients hang up on that, without waiting for its close."""
         return bool(self._stop)
 
-    def outcome(self) -> Outcome | None:
+    def outcome(self) -> Reply | None:
         """None if the reply reports an error or an abort, as it can under status 200."""
         self._parse(bytes(self._pending).removeprefix(b"data:"))
-        if self._failed or self._stop in _FAILED_STOPS:
+        if self._failed:
             return None
         stop = "tool" if self._tool else self._stop and _STOPS.get(self._stop, "end")
         tool = self._tool[:_MAX_NAME_CHARS]
-        return Outcome(stop, tool, self._prompt_tokens, self._output_tokens, self._cached_tokens)
+        prompt_tokens = sum(tokens for tokens, _ in self._prompts.values()) or None
+        cached_tokens = prompt_tokens and sum(cached for _, cached in self._prompts.values())
+        output_tokens = sum(self._outputs.values()) or None
+        return Reply(stop, tool, prompt_tokens, output_tokens, cached_tokens, self._response_id, self._events)
 
     def _parse(self, document: bytes) -> None:
         with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             self._visit(_PARTS.decode(document))
 
-    def _visit(self, part: _Part | list[_Part] | str | None) -> None:
+    def _visit(self, part: _Part | list[_Part] | str | None, position: int | None = None) -> None:
         if isinstance(part, list):
-            for item in part:
-                self._visit(item)
+            for index, item in enumerate(part):
+                self._visit(item, index)
         elif isinstance(part, _Part):
             self._failed |= bool(part.error) or part.type == "error"
             named = part.function or (part if part.type in ("tool_use", "function_call", "custom_tool_call") else None)
@@ -117,16 +133,21 @@ class ReplyReader:
             for inner in (part.delta, part.message, part.content_block, part.response):
                 self._visit(inner)
             self._stop = part.finish_reason or part.stop_reason or (part.usage and part.status) or self._stop
-            if usage := part.usage or part.meta_info:
-                self._count(usage)
+            if part.usage:
+                self._count(part.usage, None)
+            elif part.meta_info:
+                self._count(part.meta_info, position if part.index is None else part.index)
+            if part.output is not None and isinstance(part.id, str):
+                self._response_id = part.id
+            self._failed |= self._stop in _FAILED_STOPS
 
-    def _count(self, usage: _Usage) -> None:
+    def _count(self, usage: _Usage, result: int | None) -> None:
         # Anthropic's input count leaves out cached tokens, and may come in the first event or the last.
         beside = (usage.cache_read_input_tokens or 0) + (usage.cache_creation_input_tokens or 0)
         if prompt_tokens := usage.prompt_tokens or (usage.input_tokens or 0) + beside:
             details = usage.prompt_tokens_details or usage.input_tokens_details or usage
-            self._prompt_tokens = prompt_tokens
-            self._cached_tokens = details.cached_tokens or usage.cache_read_input_tokens or 0
-        self._output_tokens = usage.completion_tokens or usage.output_tokens or self._output_tokens
+            self._prompts[result] = prompt_tokens, details.cached_tokens or usage.cache_read_input_tokens or 0
+        if output_tokens := usage.completion_tokens or usage.output_tokens:
+            self._outputs[result] = output_tokens
         if usage.finish_reason:
             self._stop = usage.finish_reason.type or ""

@@ -24,16 +24,27 @@ class RequestFields(msgspec.Struct):
     prompt: Raw = Raw()
     text: Raw = Raw()
     input_ids: Raw = Raw()
+    previous_response_id: Raw = Raw()
+    sampling_params: Raw = Raw()
+    n: Raw = Raw()
 
 
 _FIELDS = msgspec.json.Decoder(RequestFields)
+_SCALAR: msgspec.json.Decoder[str | int] = msgspec.json.Decoder(str | int)
 
 
 def read_fields(body: bytes | Raw) -> RequestFields:
     try:
-        return _FIELDS.decode(body)
+        return _FIELDS.decode(body) if body else RequestFields()
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return RequestFields()
+
+
+def read_scalar(field: Raw) -> str | int | None:
+    try:
+        return _SCALAR.decode(field) if field else None
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
 
 
 async def read_body(request: Request, max_bytes: int = MAX_BODY_BYTES) -> bytes:
