@@ -21,6 +21,7 @@ from aginfer.bench.report import print_result, show_progress
 from aginfer.bench.result import Result, WorkloadInfo
 from aginfer.bench.score import score
 from aginfer.bench.workload import Workload
+from aginfer.option_types import secret
 
 _INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
 _OUTPUT = click.Path(dir_okay=False, readable=False, writable=True, path_type=Path)
@@ -41,10 +42,12 @@ class _Options(msgspec.Struct, kw_only=True):
 
 
 @click.command()
-@click.option("--url", required=True, callback=params.check_url, help="The server, with or without /v1.")
+@click.option(
+    "--url", required=True, type=params.publishable_url, metavar="URL", help="The server, with or without /v1."
+)
 @click.option("--model", help="The model to ask for.  [default: the first in /v1/models]")
 @click.option(
-    "--api-key", envvar="AGINFER_BENCH_API_KEY", show_envvar=True, callback=params.check_api_key, help="A bearer token."
+    "--api-key", type=secret, metavar="TEXT", envvar="AGINFER_BENCH_API_KEY", show_envvar=True, help="A bearer token."
 )
 @workload_options()
 @click.option(

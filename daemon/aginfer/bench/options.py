@@ -75,7 +75,7 @@ def workload_options(
             "--trace",
             type=click.Path(exists=True, path_type=Path),
             multiple=True,
-            help="A WEKA or Mooncake trace: a file or a folder, repeatable. Without one, the workload is synthetic.",
+            help="A recording, or a WEKA or Mooncake trace: a file or a folder, repeatable.  [default: synthetic]",
         )(with_workload)
 
     return decorate
@@ -102,7 +102,7 @@ def _build(paths: tuple[Path, ...], settings: Settings) -> Workload:
         return Workload(synthetic_trace(settings.seed, settings.synthetic_tokens, settings.synthetic_turns), settings)
     if settings.synthetic_tokens or settings.synthetic_turns:
         raise click.UsageError("--synthetic-tokens and --synthetic-turns do not apply to a --trace.")
-    return Workload(load_trace(paths), settings)
+    return Workload(load_trace(paths, lambda warning: click.echo(f"Warning: {warning}", err=True)), settings)
 
 
 def _flag(name: str) -> str:

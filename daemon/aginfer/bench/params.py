@@ -2,33 +2,19 @@
 
 import re
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import click
 
 from aginfer.bench.costs import IdleCosts
 from aginfer.bench.result import read_idle_costs
+from aginfer.option_types import http_url
 
 
-def check_url(_context: click.Context, _param: click.Parameter, url: str) -> str:
-    try:
-        parts = urlsplit(url)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid:
-        raise click.BadParameter("expected a URL such as http://127.0.0.1:8300")
-    # The URL is written to the result, so it must have no place for a secret.
-    if "@" in parts.netloc or parts.query or parts.fragment:
+def publishable_url(text: str) -> str:
+    """The URL is written to the result, so it must have no place for a secret."""
+    if any(mark in http_url(text) for mark in "@?#"):
         raise click.BadParameter("it must have no user, password or query; pass a key with --api-key")
-    return url
-
-
-def check_api_key(_context: click.Context, _param: click.Parameter, key: str | None) -> str | None:
-    key = key and key.strip()
-    if key and not (key.isascii() and key.isprintable()):
-        raise click.BadParameter("it must be one line of ASCII")
-    return key
+    return text
 
 
 def check_salt(_context: click.Context, _param: click.Parameter, salt: str) -> str:

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import click
-import httpx
 
 from aginfer.bench.options import FiniteRange
 from aginfer.launch.engine import DEFAULT_MODEL
+from aginfer.option_types import secret
 from aginfer.protocol import DEFAULT_THRESHOLDS, EXIT_CONFIG
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -24,22 +24,6 @@ class ServiceCommand(click.Command):
         except click.UsageError as error:
             error.exit_code = EXIT_CONFIG  # type: ignore[misc]
             raise
-
-
-def http_url(text: str) -> str:
-    try:
-        url = httpx.URL(text)
-    except httpx.InvalidURL as error:
-        raise ValueError(str(error)) from None
-    if url.scheme not in ("http", "https") or not url.host:
-        raise ValueError(f"{text!r} is not a URL such as http://127.0.0.1:30000")
-    return text
-
-
-def secret(text: str) -> str:
-    if not (text.isascii() and text.isprintable()):
-        raise click.BadParameter("it must be printable ASCII, with no line break at its end")
-    return text.strip()
 
 
 def variable(flag: str) -> str:
@@ -64,6 +48,7 @@ def _together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
 PORT = click.IntRange(1, 65535)
 _COUNT = click.IntRange(min=1)
 _AMOUNT = FiniteRange(min=0)
+_FILE = click.Path(dir_okay=False, path_type=Path)
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 
 daemon_options = _together(
@@ -79,6 +64,7 @@ daemon_options = _together(
     option("--sustained-escalate-fails", _COUNT, 100, "The daemon exits after this many failures in a row..."),
     option("--sustained-escalate-age-s", _AMOUNT, 300.0, "...if undelivered work is also this old."),
     option("--dump-dir", _FOLDER, Path(tempfile.gettempdir()), "Where it then leaves a dump."),
+    option("--record", _FILE, None, "Append a trace of the traffic, without its text, to this file."),
     option("--drain-s", _AMOUNT, 20.0, "On SIGTERM, how long replies in flight may go on."),
     option("--max-programs", _COUNT, 10000, "Past this, the longest-idle program is ended."),
     option("--max-held", _COUNT, 4096, "Past this many held requests, a cold one gets 429."),

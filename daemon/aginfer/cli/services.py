@@ -12,7 +12,7 @@ import structlog
 import uvloop
 from yarl import URL
 
-from aginfer.cli.options import PORT, ServiceCommand, daemon_options, engine_options, http_url, option, secret, variable
+from aginfer.cli.options import PORT, ServiceCommand, daemon_options, engine_options, option, variable
 from aginfer.control.daemon import Daemon
 from aginfer.control.settings import Settings
 from aginfer.doctor.checks import Plan, all_checks, preflight
@@ -20,6 +20,7 @@ from aginfer.doctor.network import check_engine
 from aginfer.launch.engine import EngineOptions, engine_command
 from aginfer.launch.host import raise_file_limit
 from aginfer.launch.supervisor import Child, supervise
+from aginfer.option_types import http_url, secret
 from aginfer.protocol import EXIT_CONFIG
 from aginfer.telemetry.logs import configure_logging
 

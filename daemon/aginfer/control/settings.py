@@ -22,6 +22,7 @@ class Settings:
     sustained_escalate_fails: int
     sustained_escalate_age_s: float
     dump_dir: Path
+    record: Path | None = None
     drain_s: float
     max_programs: int
     max_held: int

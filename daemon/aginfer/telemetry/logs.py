@@ -1,10 +1,21 @@
 """Logs go to stderr: coloured on a terminal, and otherwise as a JSON object a line."""
 
+import contextlib
 import logging
 import sys
 
 import structlog
 from structlog.typing import Processor
+
+
+class _Printer(structlog.PrintLogger):
+    """A log that cannot be written, as on a full disk, must not fail whatever it reports on."""
+
+    def msg(self, message: str) -> None:
+        with contextlib.suppress(OSError):
+            super().msg(message)
+
+    debug = info = warning = error = critical = msg
 
 
 def configure_logging(level: str) -> None:
@@ -16,7 +27,7 @@ def configure_logging(level: str) -> None:
     structlog.configure(
         processors=[*stamp, *render],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: _Printer(sys.stderr),
     )
     handler = logging.StreamHandler()
     strip = structlog.stdlib.ProcessorFormatter.remove_processors_meta

@@ -31,6 +31,7 @@ class Metrics:
         self.recomputed_tokens = counter("recomputed_tokens", "Tokens of a program's previous prompt computed again.")
         self.output_tokens = counter("output_tokens", "Generated tokens, where the reply counts them.")
         self.rewrites = counter("prompt_rewrites", "Turns that changed the start of their program's prompt.")
+        self.recorded_turns = counter("recorded_turns", "Turns for --record: written, or else lost.", "outcome")
         self.migrations = counter("migrations", "Migrations, by the engine's answer.", "outcome", "reason")
         self.webhook_events = counter("webhook_events", "Webhooks from the engine.", "kind")
         self.outbound_requests = counter("outbound_requests", "Requests sent from the outbound queue.", "endpoint")
@@ -44,6 +45,7 @@ class Metrics:
         # Prometheus sees no rate in a series' first sample, so each starts at zero.
         for family, values in (
             (self.turns, ("served", "unserved")),
+            (self.recorded_turns, ("written", "lost")),
             (self.webhook_events, ("threshold", "apply_failed")),
             (self.outbound_requests, ENDPOINTS),
             (self.outbound_failures, (*ENDPOINTS, "state")),

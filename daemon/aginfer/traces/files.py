@@ -4,13 +4,15 @@ import gzip
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from aginfer.traces.model import TraceError
+from aginfer.traces.recorded import LINE_START, could_be_cut
 
 SUFFIXES = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
 _CONTENT = re.compile(r"\S")
+_REST_OF_LINE = re.compile(r".*")
 
 
 def trace_files(path: Path) -> list[Path]:
@@ -22,17 +24,22 @@ def trace_files(path: Path) -> list[Path]:
     return files
 
 
-def json_values(path: Path) -> Iterator[tuple[str, object]]:
+def json_values(path: Path, warn: Callable[[str], None]) -> Iterator[tuple[str, object]]:
     """Each value with its place, whether the file has one a line, one in many lines, or an array of them."""
     text = _read_text(path)
     decoder = json.JSONDecoder()
     line, counted, end = 1, 0, 0
+    is_recording, cut_lines = LINE_START in text, []
     while content := _CONTENT.search(text, end):
         line += text.count("\n", counted, content.start())
         counted = content.start()
         try:
             value, end = decoder.raw_decode(text, counted)
         except json.JSONDecodeError as error:
+            if is_recording and (rest := _REST_OF_LINE.match(text, counted)) and could_be_cut(rest[0]):
+                cut_lines.append(line)
+                end = rest.end()
+                continue
             begun = f" (in the value that starts on line {line})" if error.lineno != line else ""
             raise TraceError(
                 f"{path}, line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}{begun}"
@@ -41,6 +48,9 @@ def json_values(path: Path) -> Iterator[tuple[str, object]]:
             yield from ((f"{path}, item {number} of the array on line {line}", v) for number, v in enumerate(value, 1))
         else:
             yield f"{path}, line {line}", value
+    if cut_lines:
+        others = f" and {len(cut_lines) - 1} more" if cut_lines[1:] else ""
+        warn(f"{path}, line {cut_lines[0]}{others}: left out, since the turn was not written whole")
 
 
 def _read_text(path: Path) -> str:

@@ -1,48 +1,46 @@
 """Reads files and folders in any supported format into one trace."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
 
-from aginfer.traces import mooncake, weka
+from aginfer.traces import mooncake, recorded, weka
 from aginfer.traces.files import json_values, trace_files
 from aginfer.traces.model import Program, Trace, TraceError
 
 
-class _Entry(msgspec.Struct):
-    program: Program
+class _Format(msgspec.Struct, frozen=True):
+    entry: str
     block_tokens: int
     open_loop: bool = False
     global_ids: bool = False
 
-    @property
-    def kind(self) -> str:
-        if self.open_loop:
-            return "a Mooncake request"
-        return f"a WEKA program with {'global' if self.global_ids else 'local'} {self.block_tokens}-token blocks"
+
+_RECORDED = _Format("a recorded turn", recorded.BLOCK_TOKENS, global_ids=True)
+_MOONCAKE = _Format("a Mooncake request", mooncake.BLOCK_TOKENS, open_loop=True)
 
 
-def load_trace(paths: Sequence[Path]) -> Trace:
-    entries: list[_Entry] = []
+def load_trace(paths: Sequence[Path], warn: Callable[[str], None] = warnings.warn) -> Trace:
+    programs: list[Program] = []
+    recording, first = recorded.Recording(), None
     for file in (file for path in paths for file in trace_files(path)):
-        count_before = len(entries)
-        for place, value in json_values(file):
+        found = None
+        for place, value in json_values(file, warn):
             try:
-                entry = _read_entry(value, default_name=str(len(entries)))
+                found = _read_entry(value, programs, recording)
             except (msgspec.ValidationError, TraceError) as error:
                 raise TraceError(f"{place}: {error}") from None
-            if entries and entry.kind != entries[0].kind:
-                raise TraceError(f"{place}: {entry.kind} cannot be replayed with {entries[0].kind}")
-            entries.append(entry)
-        if len(entries) == count_before:
+            if found != (first := first or found):
+                raise TraceError(f"{place}: {found.entry} cannot be replayed with {first.entry}")
+        if found is None:
             raise TraceError(f"{file}: the file holds no records")
 
     name = ", ".join(path.absolute().name for path in paths)
-    programs = [entry.program for entry in entries if entry.program.turns]
-    if not programs:
+    programs = [program for program in programs if program.turns] + recording.programs()
+    if first is None or not programs:
         raise TraceError(f"{name}: no program makes a model call")
-    first = entries[0]
     if first.global_ids:
         programs = weka.mark_shared(programs)
     if first.open_loop:
@@ -50,13 +48,22 @@ def load_trace(paths: Sequence[Path]) -> Trace:
     return Trace(name, first.block_tokens, tuple(programs), first.open_loop)
 
 
-def _read_entry(value: object, default_name: str) -> _Entry:
+def _read_entry(value: object, programs: list[Program], recording: recorded.Recording) -> _Format:
+    """Adds the value to the programs, or to the recording, whose programs are whole only at its end."""
+    default_name = str(len(programs))
+    if isinstance(value, dict) and recorded.KEY in value:
+        recording.add(value)
+        return _RECORDED
     if isinstance(value, dict) and "requests" in value:
-        recording = msgspec.convert(value, weka.Recording, strict=False)
-        name = default_name if recording.id is None else str(recording.id)
-        program = weka.to_program(name, recording.requests, recording.block_size)
-        return _Entry(program, recording.block_size, global_ids=recording.hash_id_scope == "global")
+        entry = msgspec.convert(value, weka.Recording, strict=False)
+        name = default_name if entry.id is None else str(entry.id)
+        programs.append(weka.to_program(name, entry.requests, entry.block_size))
+        about = f"a WEKA program with {entry.hash_id_scope} {entry.block_size}-token blocks"
+        return _Format(about, entry.block_size, global_ids=entry.hash_id_scope == "global")
     if isinstance(value, dict) and not value.keys().isdisjoint(("timestamp", "input_length")):
-        request = msgspec.convert(value, mooncake.Request, strict=False)
-        return _Entry(mooncake.to_program(default_name, request), mooncake.BLOCK_TOKENS, open_loop=True)
-    raise TraceError("expected a WEKA program (with `requests`) or a Mooncake request (with `input_length`)")
+        programs.append(mooncake.to_program(default_name, msgspec.convert(value, mooncake.Request, strict=False)))
+        return _MOONCAKE
+    raise TraceError(
+        "expected a WEKA program (with `requests`), a Mooncake request (with `input_length`) "
+        f"or a recorded turn (with `{recorded.KEY}`)"
+    )
