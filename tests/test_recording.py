@@ -139,9 +139,10 @@ def test_a_bad_line_is_named(path, changes, message):
         load_trace([sample_with(path, **changes)])
 
 
-def test_only_cut_lines_are_forgiven(path):
-    path.write_text(SAMPLE.read_text() + "notes\n")
-    with pytest.raises(TraceError, match="line 8, column 1: not valid JSON"):
+@pytest.mark.parametrize("line", ["notes", '{"aginfer_trace":1,"blocks":[],}'])
+def test_only_cut_lines_are_forgiven(path, line):
+    path.write_text(SAMPLE.read_text() + line)
+    with pytest.raises(TraceError, match=r"line 8, column \d+: not valid JSON"):
         load_trace([path])
 
 

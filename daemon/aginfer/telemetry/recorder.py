@@ -17,7 +17,7 @@ from aginfer.programs.model import Turn
 from aginfer.proxy.fingerprint import Fingerprint
 from aginfer.proxy.reply import Reply
 from aginfer.telemetry.metrics import Metrics
-from aginfer.traces.recorded import LINE_START, VERSION, Line, could_be_cut
+from aginfer.traces.recorded import LINE_START, VERSION, Line, starts_as_recorded
 
 log = structlog.get_logger()
 
@@ -104,7 +104,7 @@ def _check(path: Path) -> None:
         file.seek(0)
         first, second = (file.readline(_LONGEST_LINE_BYTES).decode("latin-1") for _ in range(2))
     # Other files too can begin with a line that is blank, or only a brace.
-    if not (first.startswith(LINE_START) or (could_be_cut(first) and could_be_cut(second))):
+    if not (first.startswith(LINE_START) or (starts_as_recorded(first) and starts_as_recorded(second))):
         raise DeploymentError(f"--record will not append to {path}, which is not a recording. Name another file.")
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from aginfer.traces.model import TraceError
-from aginfer.traces.recorded import LINE_START, could_be_cut
+from aginfer.traces.recorded import LINE_START, is_cut
 
 SUFFIXES = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
 _CONTENT = re.compile(r"\S")
@@ -36,7 +36,7 @@ def json_values(path: Path, warn: Callable[[str], None]) -> Iterator[tuple[str, 
         try:
             value, end = decoder.raw_decode(text, counted)
         except json.JSONDecodeError as error:
-            if is_recording and (rest := _REST_OF_LINE.match(text, counted)) and could_be_cut(rest[0]):
+            if is_recording and (rest := _REST_OF_LINE.match(text, counted)) and is_cut(rest[0]):
                 cut_lines.append(line)
                 end = rest.end()
                 continue

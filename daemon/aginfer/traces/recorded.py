@@ -37,9 +37,13 @@ class Line(Struct, kw_only=True, omit_defaults=True):
     blocks: list[str]
 
 
-def could_be_cut(line: str) -> bool:
-    """Whether it starts as a line of a recording does. A power cut can leave zeros in place of the rest."""
+def starts_as_recorded(line: str) -> bool:
+    """The line may be cut anywhere, and a power cut can leave zeros in place of the rest."""
     return LINE_START.startswith(line.rstrip().rstrip("\0")[: len(LINE_START)])
+
+
+def is_cut(line: str) -> bool:
+    return starts_as_recorded(line) and not ('"blocks"' in line and line.rstrip().endswith("}"))
 
 
 class _Served(Struct):
@@ -63,7 +67,7 @@ class Recording:
     def add(self, value: dict[str, object]) -> None:
         if value[KEY] != VERSION:
             raise TraceError(f"this aginfer reads recordings of version {VERSION}, and not {value[KEY]!r}")
-        line = convert(value, Line)
+        line = convert(value, Line, strict=False)
         if len(line.blocks) != line.prompt_bytes // BLOCK_BYTES:
             raise TraceError(f"{len(line.blocks)} `blocks` do not fit a prompt of {line.prompt_bytes} bytes")
         self._served[line.program].append(_Served(line, self._token_blocks(line)))
