@@ -96,7 +96,7 @@ async def stage_bad_requests_never_count_towards_the_self_kill():
 
 async def stage_one_key_cannot_touch_anothers_program():
     mine, theirs = {"authorization": "Bearer mine"}, {"x-api-key": "theirs"}
-    async with fake_engine() as engine, run_daemon(engine.url) as daemon:
+    async with fake_engine() as engine, run_daemon(engine.url, "--engine-api-key", "mine") as daemon:
         named = CHAT | {"program_id": "p"}
         await daemon.post(ROUTES[0], json=named, headers=mine)
         for headers in (theirs, {}):

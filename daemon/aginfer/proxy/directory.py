@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from aginfer.programs.model import Program
 from aginfer.proxy.fingerprint import Fingerprint, prompt_bytes
-from aginfer.proxy.identity import Identity, identify
+from aginfer.proxy.identity import NO_KEY, Identity, identify
 from aginfer.proxy.inference import Inference
 from aginfer.proxy.reply import Reply
 from aginfer.proxy.request import RequestFields, read_fields, read_scalar
@@ -31,8 +31,9 @@ class Call:
 
 
 class Directory:
-    def __init__(self, programs: Mapping[str, Program]) -> None:
+    def __init__(self, programs: Mapping[str, Program], engine_has_key: bool = True) -> None:
         self._programs = programs
+        self._engine_has_key = engine_has_key
         self._inference = Inference(programs)
 
     def look_up(self, headers: Mapping[str, str], body: bytes) -> Call:
@@ -57,6 +58,12 @@ class Directory:
         private = f"{name}~{identity.key_digest}"
         has_private = private in self._programs and not self._is_anothers(private, identity)
         return self.named(private, identity) if has_private or self._is_anothers(name, identity) else name
+
+    def to_release(self, name: str, identity: Identity) -> str:
+        """ThunderAgent's harnesses give their SDK a dummy key, and release with none. An open engine allows that."""
+        own = self.named(name, identity)
+        is_anyones = identity.key_digest == NO_KEY and not self._engine_has_key
+        return name if is_anyones and own not in self._programs else own
 
     def _is_anothers(self, program_id: str, identity: Identity) -> bool:
         program = self._programs.get(program_id)

@@ -14,6 +14,7 @@ from aginfer.protocol import PROGRAM_HEADER
 from aginfer.proxy.request import RequestFields, read_fields, read_scalar
 
 MAX_ID_BYTES = 256
+NO_KEY = "none"
 _SESSION_HEADERS = ("x-dynamo-session-id", "thread-id", "x-session-affinity", "x-session-id", "x-litellm-session-id")
 _PARENT_HEADERS = ("x-dynamo-parent-session-id", "x-codex-parent-thread-id", "x-parent-session-id")
 _USER_ID_SESSION = re.compile(rb"_session_([\w-]+)$")
@@ -58,7 +59,7 @@ def identify(headers: Mapping[str, str], fields: RequestFields) -> Identity:
     return Identity(
         _checked_id(name) if name else None,
         _checked_id(parent) if parent else None,
-        hashlib.sha256(key.encode()).hexdigest()[:12],
+        hashlib.sha256(key.encode()).hexdigest()[:12] if key else NO_KEY,
         headers.get("x-dynamo-session-final", "").lower() == "true",
     )
 
