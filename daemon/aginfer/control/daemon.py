@@ -35,6 +35,7 @@ from aginfer.proxy.routes import Proxy
 from aginfer.telemetry.dump import write_dump
 from aginfer.telemetry.gauges import Gauges
 from aginfer.telemetry.metrics import Metrics
+from aginfer.telemetry.recorder import Recorder
 from aginfer.telemetry.summary import log_summaries
 
 log = structlog.get_logger()
@@ -73,7 +74,8 @@ class Daemon:
         self._loop = ControlLoop(tracker, policy, self._reader, self._queue, self._sender, metrics)
         self._loop.mode = settings.mode
         self._relay = Relay(settings.engine_url)
-        self._proxy = Proxy(self._loop, self._relay, metrics, settings.max_held, settings.max_held_mib << 20)
+        self._recorder = Recorder(settings.record, metrics) if settings.record else None
+        self._proxy = Proxy(settings, self._loop, self._relay, metrics, self._recorder)
         metrics.registry.register(Gauges(self._loop, self._reader, self._queue, self._sender))
 
         control = ControlRoutes(settings.token, self._loop, self._reader, self._health, metrics)
@@ -104,6 +106,11 @@ class Daemon:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALL_S * 1000)
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stop, 0, self._settings.drain_s)
+        with self._recorder or contextlib.nullcontext():
+            await self._serve(listener)
+        return self._status
+
+    async def _serve(self, listener: socket.socket) -> None:
         log.info("daemon_started", host=self._settings.host, port=self._settings.port, mode=self._settings.mode)
         async with self._client, self._relay:
             reading = self._reader.run(self._loop.on_view, lambda error: self._sender.count_failure("state", error))
@@ -124,7 +131,6 @@ class Daemon:
         for result in results:
             if isinstance(result, DeploymentError):
                 raise result
-        return self._status
 
     async def _fuse(self) -> None:
         while not self._health.failure_is_sustained:

@@ -14,10 +14,9 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 from yarl import URL
 
-from aginfer.programs.model import Outcome
 from aginfer.protocol import PROGRAM_HEADER, TOKEN_HEADER
 from aginfer.proxy.errors import RETRY_SOON
-from aginfer.proxy.reply import ReplyReader
+from aginfer.proxy.reply import Reply, ReplyReader
 
 log = structlog.get_logger()
 
@@ -36,7 +35,7 @@ class Progress:
 
     on_first_token: Callable[[], None] = lambda: None
     status: int | None = None
-    outcome: Outcome | None = None
+    outcome: Reply | None = None
     """Set if the turn was served."""
 
 

@@ -11,17 +11,18 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from aginfer.control.loop import ControlLoop
+from aginfer.control.settings import Settings
 from aginfer.programs.model import Turn
 from aginfer.programs.tracker import TooManyPrograms
 from aginfer.protocol import PROGRAM_HEADER
 from aginfer.proxy.cutoff import SHUTTING_DOWN
-from aginfer.proxy.directory import Directory
+from aginfer.proxy.directory import Call, Directory
 from aginfer.proxy.errors import RETRY_SOON, json_response
-from aginfer.proxy.fingerprint import Fingerprint, prompt_bytes
 from aginfer.proxy.identity import identify
 from aginfer.proxy.relay import Progress, Relay, ReplyCut, until_disconnect
 from aginfer.proxy.request import read_body, read_fields
 from aginfer.telemetry.metrics import Metrics
+from aginfer.telemetry.recorder import Recorder
 
 _SCHEDULED = ("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses", "/generate")
 _RELAYED = {
@@ -57,12 +58,15 @@ class _Streaming:
 
 
 class Proxy:
-    def __init__(self, loop: ControlLoop, relay: Relay, metrics: Metrics, max_held: int, max_held_bytes: int) -> None:
+    def __init__(
+        self, settings: Settings, loop: ControlLoop, relay: Relay, metrics: Metrics, recorder: Recorder | None
+    ) -> None:
         self._loop = loop
         self._relay = relay
         self._metrics = metrics
-        self._directory = Directory(loop.tracker.programs)
-        self._max_held, self._max_held_bytes = max_held, max_held_bytes
+        self._recorder = recorder
+        self._directory = Directory(loop.tracker.programs, engine_has_key=bool(settings.engine_api_key))
+        self._max_held, self._max_held_bytes = settings.max_held, settings.max_held_mib << 20
         self._held_bytes = 0
         self.draining = False
 
@@ -74,7 +78,8 @@ class Proxy:
         ]
 
     async def _schedule(self, request: Request, body: bytes, send: Send) -> None:
-        turn, is_final = self._arrive(request, body)
+        call = self._directory.look_up(request.headers, body)
+        turn = self._arrive(call)
         progress = Progress(lambda: self._loop.first_token(turn))
         try:
             if not self._loop.try_admit(turn):
@@ -83,38 +88,33 @@ class Proxy:
             headers = (PROGRAM_HEADER, turn.program.id), ("x-aginfer-wait-ms", str(waited_ms))
             await self._relay.forward(request.scope, body, send, progress, headers)
         finally:
-            self._finish(turn, progress, is_final)
+            self._finish(turn, progress, call)
 
-    def _finish(self, turn: Turn, progress: Progress, is_final: bool) -> None:
+    def _finish(self, turn: Turn, progress: Progress, call: Call) -> None:
         """Nothing here awaits, so it runs to the end even when the client has left."""
-        program = turn.program
-        self._loop.finish(turn, progress.outcome)
-        self._metrics.count_turn(turn, progress.outcome)
-        self._directory.await_continuation(program)
+        program, reply = turn.program, call.counted_once(progress.outcome)
+        self._loop.finish(turn, reply)
+        self._metrics.count_turn(turn, reply)
+        self._directory.await_continuation(program, reply)
+        if self._recorder and reply:
+            self._recorder.add(turn, reply)
         if progress.status in range(400, 500) and not program.served_turns and not program.turns:
             # A bad key or body earns neither a name nor a place among the programs.
             program.key_digest = None
             if not program.tokens:
                 self._loop.end_program(program.id)
-        elif is_final and progress.status is not None:
+        elif call.is_final and progress.status is not None:
             self._loop.end_program(program.id)
 
-    def _arrive(self, request: Request, body: bytes) -> tuple[Turn, bool]:
-        fields = read_fields(body)
-        identity, prompt = identify(request.headers, fields), prompt_bytes(fields)
-        fingerprint = Fingerprint(prompt)
-        if identity.name:
-            program_id = self._directory.named(identity.name, identity)
-        else:
-            program_id = self._directory.inferred(prompt, fingerprint, identity)
+    def _arrive(self, call: Call) -> Turn:
         try:
-            turn = self._loop.tracker.arrive(program_id, fingerprint, time.monotonic())
+            turn = self._loop.tracker.arrive(call.program_id, call.prompt, time.monotonic())
         except TooManyPrograms:
             raise HTTPException(429, "too many programs have requests open", RETRY_SOON) from None
-        turn.program.key_digest = identity.key_digest
-        if identity.parent:
-            turn.program.parent = self._directory.named(identity.parent, identity)
-        return turn, identity.is_final
+        turn.program.key_digest = call.key_digest
+        if call.parent_id:
+            turn.program.parent = call.parent_id
+        return turn
 
     async def _hold(self, turn: Turn, size_bytes: int) -> None:
         if len(self._loop.tracker.held) > self._max_held or self._held_bytes + size_bytes > self._max_held_bytes:
@@ -136,5 +136,5 @@ class Proxy:
         identity = identify(request.headers, read_fields(await read_body(request)))
         if identity.name is None:
             raise HTTPException(400, "name the program to end, as `program_id` or `session_id`")
-        released = self._loop.end_program(self._directory.named(identity.name, identity))
+        released = self._loop.end_program(self._directory.to_release(identity.name, identity))
         return json_response({"program_id": identity.name, "released": released})
