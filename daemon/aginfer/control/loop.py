@@ -59,7 +59,7 @@ class ControlLoop:
 
     def _pass(self, now: float) -> float:
         self.tracker.review(now)
-        view = self._reader.fresh_view(now) if self.mode == "active" else None
+        view = self._view(now)
         decisions = self._policy.decide(view, self.tracker, self.tracker.take_ended(), now)
         for admission in decisions.gate.admissions:
             self._admit(admission, now)
@@ -71,6 +71,10 @@ class ControlLoop:
                 self._queue.put_migrations(view.state.epoch, decisions.migrations, now)
             self._sender.wake()
         return decisions.gate.next_deadline
+
+    def _view(self, now: float) -> EngineView | None:
+        """What the policy decides from. None opens the gate."""
+        return self._reader.fresh_view(now) if self.mode == "active" else None
 
     def wake(self) -> None:
         self._wake.set()
@@ -106,8 +110,7 @@ class ControlLoop:
 
     def try_admit(self, turn: Turn) -> bool:
         now = time.monotonic()
-        view = self._reader.fresh_view(now) if self.mode == "active" else None
-        if admission := self._policy.on_arrival(turn, view):
+        if admission := self._policy.on_arrival(turn, self._view(now)):
             self._admit(admission, now)
         self.wake()
         return admission is not None
