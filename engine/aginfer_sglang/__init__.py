@@ -1,7 +1,8 @@
 """aginfer's SGLang plugin: mechanism only. Every module here is internal.
 
-`rank/` runs in each scheduler process and `server/` in the HTTP process. `seams`, `rank/cache`, `rank/tiers`,
-`rank/pages`, `rank/agent`, `server/link` and `cpu/` are the modules that reach into SGLang.
+`rank/` runs in each scheduler process and `server/` in the HTTP process. `seams`, `model_check`, `rank/cache`,
+`rank/tiers`, `rank/window*`, `rank/pages`, `rank/agent`, `server/link` and `cpu/` are the modules that reach
+into SGLang.
 """
 
 import os
@@ -24,9 +25,10 @@ def install() -> None:
 
             platform.attach()
         if switched_on:
-            from aginfer_sglang import seams
+            from aginfer_sglang import model_check, seams
 
             seams.attach()
+            model_check.attach()
     except Exception as error:
         # SGLang's loader would log an exception and serve on, unpatched.
         support.refuse(f"cannot patch this SGLang: {error!r}")

@@ -64,13 +64,13 @@ def check_options(options: Any) -> None:
 
 
 def unsupported_model(context: Any) -> str | None:
-    """The kind of model that a cache is being built for, if the plugin cannot move its KV."""
-    if context.is_hybrid_ssm:
-        return "state-space models"
-    if context.is_hybrid_swa:
-        return "models with a separate sliding-window cache"
-    if context.model_config.attention_arch.name == "MLA":
-        return "MLA models"
+    """The kind of model that a cache is being built for, if the plugin cannot move its KV.
+
+    These show only once the pools exist. `model_check` has refused the rest by then.
+    """
+    allocator = context.params.token_to_kv_pool_allocator
+    if context.is_hybrid_swa and (len(allocator.window_pool_names()) > 1 or not context.params.swa_gates_prefix_match):
+        return "models with several sliding-window caches, or with one for each request,"
     return None
 
 

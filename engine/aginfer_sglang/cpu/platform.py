@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
@@ -38,6 +39,7 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
 
 
 def attach() -> None:
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
     from sglang.srt.mem_cache.pool_host import base, common, mha
     from sglang.srt.server_args import ServerArgs
 
@@ -49,11 +51,22 @@ def attach() -> None:
     base.HostKVCache.pin_memory = property(lambda _pool: False, lambda _pool, _value: None)
     # Releasing memory ends by waiting for the accelerator that torch was built for, which is fatal with no driver.
     torch.cuda.synchronize = torch.cpu.synchronize
+    for name in ("_run_sdpa_forward_extend", "_run_sdpa_forward_decode"):
+        around(TorchNativeAttnBackend, name)(_attend)
 
     @around(ServerArgs, "add_cli_args")
     def _(add_cli_args: Hook, parser: argparse.ArgumentParser) -> None:
         add_cli_args(parser)
         parser.set_defaults(**_DEFAULTS)
+
+
+def _attend(attend: Hook, backend: Any, *args: Any, **options: Any) -> Any:
+    """SGLang's torch attention writes a sliding layer's pool by that pool's slots, but reads it by the full pool's."""
+    if not backend.use_sliding_window_kv_pool or options["sliding_window_size"] is None:
+        return attend(backend, *args, **options)
+    query, output, keys, values, slots, requests, lengths, *rest = args
+    slots = backend.runner_ids.ids_in(IdSpaceKind.SLIDING_WINDOW, slots[requests, : lengths.max()].long())
+    return attend(backend, query, output, keys, values, slots, range(len(requests)), lengths, *rest, **options)
 
 
 def _copy_rows(

@@ -3,6 +3,7 @@
 from typing import Any
 
 from msgspec import msgpack
+from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_parallel
 
 from aginfer.protocol import MigrateReply, RankState, Skipped
@@ -29,10 +30,13 @@ class RankAgent:
         self._scheduler = scheduler
         self._cache: OwnedCache = scheduler.tree_cache
         self._rank: int = get_parallel().dp_rank or 0
+        self._audited: bool = envs.SGLANG_ENABLE_TREE_CACHE_SANITY_CHECK.get()
         self._order = self._cache.tree_core.eviction_strategy
         self._order.queued_programs = lambda: {program_of(request) for request in scheduler.waiting_queue}
 
     def handle(self, request: ControlReq) -> ControlReqOutput:
+        if windows := self._cache.tree_core.windows:
+            windows.release_unusable()
         answer: Answer = None
         match _COMMANDS.decode(request.body):
             case Report(with_units):
@@ -45,12 +49,17 @@ class RankAgent:
 
     def _report(self, with_units: bool) -> RankReport:
         cache, scheduler = self._cache, self._scheduler
-        usage, units = describe(cache.tree_core.ledger, cache.tiers)
+        usage, units = describe(cache.tree_core.ledger, cache.tiers, with_units=with_units)
+        if self._audited:
+            cache.check_ranks_agree(
+                usage["hbm"], [(unit.hash, unit.tokens, unit.tiers, unit.programs) for unit in units]
+            )
         running = sum(not request.finished() for request in scheduler.running_reqs)
         queued = len(scheduler.waiting_queue) + len(scheduler.chunked_reqs)
         queued += sum(not request.finished() for request in scheduler.prefill_launched_reqs)
         hits = {tier: cache.hit_tokens[tier] for tier in usage}
-        state = RankState(self._rank, running, queued, usage, units if with_units else [], cache.prompt_tokens, hits)
+        state = RankState(self._rank, running, queued, usage, units, cache.prompt_tokens, hits)
+        state.disk_read_token_s = cache.disk_read_token_s
         return RankReport(
             cache.generation, cache.page_size, cache.tiers.bytes_per_token, state, cache.mover.take_failures()
         )

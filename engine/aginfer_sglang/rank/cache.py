@@ -1,9 +1,12 @@
 """SGLang's radix cache and tree core, extended to tell the ledger of every change."""
 
 import time
+import zlib
 from collections import Counter
 from typing import Any
 
+import torch
+from sglang.srt.mem_cache.kv.plan import TREE_WINDOW
 from sglang.srt.mem_cache.unified_cache.unified_tree_core import UnifiedTreeCore
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
@@ -14,6 +17,8 @@ from aginfer_sglang.rank.mover import Mover
 from aginfer_sglang.rank.order import HintedOrder
 from aginfer_sglang.rank.runs import owned_runs
 from aginfer_sglang.rank.tiers import Tiers
+from aginfer_sglang.rank.window_tiers import WindowTiers
+from aginfer_sglang.rank.windows import OwnedWindows, window_in_dram
 
 _POLL_INTERVAL_S = 0.001
 _MAX_POLLS = 30_000
@@ -25,6 +30,7 @@ class OwnedTreeCore(UnifiedTreeCore):
     def __init__(self, params: Any, components: Any) -> None:
         super().__init__(params, components)
         self.eviction_strategy = HintedOrder(self.eviction_strategy)
+        self.windows: OwnedWindows | None = self.component_of(TREE_WINDOW)
 
     def reset(self) -> None:
         super().reset()
@@ -75,28 +81,37 @@ class OwnedTreeCore(UnifiedTreeCore):
             self.node_by_id(node_id).tag.touch()
 
     def evict_device_start(self, *args: Any) -> None:
-        self.eviction_strategy.begin_walk()
+        self._begin_walk()
         super().evict_device_start(*args)
 
     def drive_host_eviction(self, *args: Any) -> Any:
-        self.eviction_strategy.begin_walk()
+        self._begin_walk()
         return super().drive_host_eviction(*args)
+
+    def _begin_walk(self) -> None:
+        self.eviction_strategy.begin_walk()
+        # A walk of HBM starts one of DRAM for each victim, and one ranking serves them all.
+        if self.windows and not any(component.is_evict_device_ongoing for component in self.components):
+            self.windows.begin_walk()
 
 
 class OwnedCache(UnifiedRadixCache):
     tree_core: OwnedTreeCore
+    disk_read_token_s = 0.0
 
     def __init__(self, params: Any) -> None:
         self.generation = 0
         """Counts the times that everything known about the KV became void."""
         self.prompt_tokens = 0
         self.hit_tokens: Counter[Tier] = Counter()
+        params.component_registry_override = (params.component_registry_override or {}) | {TREE_WINDOW: OwnedWindows}
         super().__init__(params)
 
     def reset(self) -> None:
         super().reset()
         self.generation += 1
-        self.tiers = Tiers(self)
+        windows = self.tree_core.windows
+        self.tiers = WindowTiers(self, windows) if windows else Tiers(self)
         self.mover = Mover(self.tiers, self.tree_core.ledger)
 
     def finish_transfers(self) -> None:
@@ -145,11 +160,16 @@ class OwnedCache(UnifiedRadixCache):
         core = self.tree_core
         return (
             not node.tag.claims
-            and not node.backuped
             and bool(core.eviction_strategy.standings)
             and node in core.evictable_device_leaves
+            and self.would_displace_owned(node)
+        )
+
+    def would_displace_owned(self, node: Node) -> bool:
+        return (
+            not node.backuped
             and self.tiers.free_dram_tokens < len(node.key)
-            and all(leaf.tag.claims for leaf in core.evictable_host_leaves)
+            and all(leaf.tag.claims for leaf in self.tree_core.evictable_host_leaves)
         )
 
     def _finish_backup_ack(
@@ -170,6 +190,13 @@ class OwnedCache(UnifiedRadixCache):
     def transfers_in_flight(self) -> bool:
         return bool(super().transfers_in_flight()) or self.mover.busy
 
+    def check_ranks_agree(self, *facts: object) -> None:
+        """Only the first tensor-parallel rank's answers are heard, so an audited engine compares the others'."""
+        digest = zlib.crc32(repr(facts).encode())
+        bounds = torch.tensor([digest, -digest])
+        self._all_reduce(bounds, torch.distributed.ReduceOp.MIN)
+        assert bounds.tolist() == [digest, -digest], f"the ranks disagree, and this one has {facts}"
+
     def sanity_check(self) -> None:
         """SGLang's idle audit (SGLANG_ENABLE_TREE_CACHE_SANITY_CHECK=1), extended to the ledger and the host pool."""
         super().sanity_check()
@@ -187,3 +214,7 @@ class OwnedCache(UnifiedRadixCache):
         if not self.enable_storage or self.cache_controller.host_mem_release_queue.empty():
             in_use = self.cache_controller.mem_pool_host.size - self.tiers.free_dram_tokens
             assert in_use == sum(len(node.key) for node in nodes if node.backuped), "host pages leaked"
+        if core.windows:
+            pool = core.windows._swa_kv_pool_host
+            held = sum(len(node.key) for node in nodes if window_in_dram(node))
+            assert pool.size - pool.available_size() == held, "host pages of windows leaked"

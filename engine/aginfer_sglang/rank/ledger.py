@@ -25,6 +25,8 @@ MAX_PROGRAMS = 20_000
 class Claim:
     program: str
     tip: Node
+    stem: Node | None = None
+    """The tip before this one, which for a finished request is the end of its prompt."""
 
 
 @dataclass(eq=False, slots=True)
@@ -76,7 +78,9 @@ class Ledger:
 
     def follow(self, request_id: str, program: str, tip: Node) -> None:
         """A request in flight now reaches `tip`."""
-        self._move(self._in_flight.setdefault(request_id, Claim(program, self._root)), tip)
+        claim = self._in_flight.setdefault(request_id, Claim(program, self._root))
+        claim.stem = claim.tip
+        self.move(claim, tip)
 
     def settle(self, request_id: str) -> None:
         """The request has left the engine, and its path is its program's latest turn."""
@@ -88,7 +92,7 @@ class Ledger:
 
     def release(self, program: str) -> None:
         if claim := self._latest.pop(program, None):
-            self._move(claim, self._root)
+            self.move(claim, self._root)
 
     def on_split(self, upper: Node, lower: Node) -> None:
         tag = lower.tag
@@ -107,7 +111,7 @@ class Ledger:
     def forget(self, node: Node) -> None:
         """The node is in no tier, so every path through it ends above it."""
         for claim in list(node.tag.claims):
-            self._move(claim, node.parent)
+            self.move(claim, node.parent)
 
     def trim_ghosts(self, max_tokens: int) -> None:
         """Forget the oldest ghosts that the disk cannot still be holding."""
@@ -144,7 +148,7 @@ class Ledger:
             ghost.tag = Tag(in_tree=False)
         return live
 
-    def _move(self, claim: Claim, tip: Node) -> None:
+    def move(self, claim: Claim, tip: Node) -> None:
         fork = tip
         while fork is not self._root and claim not in fork.tag.claims:
             fork.tag.claims.add(claim)

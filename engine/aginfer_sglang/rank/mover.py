@@ -106,7 +106,8 @@ class Mover:
             yield from self._read_from_disk(job)
         if "hbm" in add:
             self._copy_to_hbm(job)
-        if job.last.tag.in_tree and ("dram" in add or "disk" in add):
+        # A unit that is in DRAM already may still have a window that is not.
+        if job.last.tag.in_tree and ("dram" in add or "disk" in add or ("hbm" in remove and "dram" in job.target)):
             yield from self._copy_to_dram(job)
             if "disk" in add:
                 yield from self._copy_to_disk(job)
@@ -139,23 +140,24 @@ class Mover:
             raise _Refused("stale")
 
     def _copy_to_hbm(self, job: Job) -> None:
-        tokens = sum(len(node.key) for node in takewhile(lambda node: node.evicted, lineage(job.last)))
-        if not tokens:
+        tiers = self._tiers
+        if tiers.is_in_hbm(job.last):
             return
-        if tokens > self._tiers.hbm_capacity_tokens - self._owned_tokens("hbm") or not self._tiers.clear_hbm(tokens):
+        tokens = sum(len(node.key) for node in takewhile(lambda node: node.evicted, lineage(job.last)))
+        room = tiers.hbm_capacity_tokens - self._owned_tokens("hbm")
+        if tokens > room or not tiers.clear_hbm(tokens) or not tiers.copy_to_hbm(job.last):
             raise _Refused("tier_full")
-        self._tiers.copy_to_hbm(job.last)
-        if job.last.evicted:
-            raise _Refused("copy_failed")
 
     def _copy_to_dram(self, job: Job) -> Iterator[None]:
         # Clearing room can take this unit's own second copies, which then need room too.
-        while nodes := [node for node in job.nodes if not node.backuped]:
-            tokens = sum(len(node.key) for node in nodes)
-            if tokens <= self._tiers.free_dram_tokens:
-                self._tiers.start_copy_to_dram(nodes)
+        while nodes := self._tiers.missing_from_dram(job.nodes):
+            tokens = sum(len(node.key) for node in nodes if not node.backuped)
+            if tokens > self._tiers.free_dram_tokens:
+                self._clear_dram(tokens)
+            elif self._tiers.start_copy_to_dram(nodes):
                 break
-            self._clear_dram(tokens)
+            else:
+                raise _Refused("tier_full")
         while any(node.write_through_pending_id is not None for node in job.nodes):
             yield
 
@@ -216,6 +218,8 @@ class Mover:
             raise _Refused("locked")
         fastest = next((tier for tier in ("hbm", "dram", "disk") if tier in target), None)
         if fastest and not all(fastest in tiers_of(node) for node in nodes):
+            raise _Refused("copy_failed")
+        if fastest == "dram" and tiers.missing_from_dram(nodes):
             raise _Refused("copy_failed")
 
         if "disk" in job.action.remove_tiers and tiers.has_disk:

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from aginfer_sglang.messages import Standing
 
 _IDLE, _PAUSED, _QUEUED = range(3)
-_UNHINTED = (_IDLE, 0.0)
+Worth = tuple[int, float]
+UNHINTED: Worth = (_IDLE, 0.0)
 
 
 class HintedOrder:
@@ -27,12 +28,14 @@ class HintedOrder:
         # A request can reach the queue before the hint that announces it.
         self._queued = self.queued_programs() if self.standings else set()
 
-    def get_priority(self, node: Node) -> tuple[tuple[int, float], Any]:
-        best = max((self._worth(claim.program) for claim in node.tag.claims), default=_UNHINTED)
-        return best, self._stock.get_priority(node)
+    def get_priority(self, node: Node) -> tuple[Worth, Any]:
+        return self.worth(node), self._stock.get_priority(node)
 
-    def _worth(self, program: str) -> tuple[int, float]:
+    def worth(self, node: Node) -> Worth:
+        return max((self._worth(claim.program) for claim in node.tag.claims), default=UNHINTED)
+
+    def _worth(self, program: str) -> Worth:
         standing = self.standings.get(program)
         if standing is None:
-            return _UNHINTED
+            return UNHINTED
         return _QUEUED if program in self._queued else _PAUSED if standing.paused else _IDLE, standing.value

@@ -7,7 +7,8 @@ from aginfer_sglang.rank.runs import Run, owned_runs
 from aginfer_sglang.rank.tiers import Tiers, is_pinned
 
 
-def describe(ledger: Ledger, tiers: Tiers) -> tuple[dict[Tier, TierUsage], list[Unit]]:
+def describe(ledger: Ledger, tiers: Tiers, *, with_units: bool = True) -> tuple[dict[Tier, TierUsage], list[Unit]]:
+    """Without units this only adds up sizes, and hashes no tokens."""
     runs = owned_runs(ledger)
     in_disk_io = {node.tag.run for node in tiers.nodes_in_disk_io()}
     units = []
@@ -16,8 +17,9 @@ def describe(ledger: Ledger, tiers: Tiers) -> tuple[dict[Tier, TierUsage], list[
     for run in runs:
         pinned = _pinned_tokens(run)
         busy = run in in_disk_io or is_moving(run.nodes[0])
-        parent = run.above.tag.run
-        units.append(Unit(run.hash, parent and parent.hash, run.tokens, run.tiers, run.programs, busy or pinned > 0))
+        if with_units:
+            parent, locked = run.above.tag.run, busy or pinned > 0
+            units.append(Unit(run.hash, parent and parent.hash, run.tokens, run.tiers, run.programs, locked))
         for tier in run.tiers:
             owned[tier] += run.tokens
         pinned_hbm += pinned if "hbm" in run.tiers else 0

@@ -3,6 +3,7 @@
 A run is kept until one of its nodes changes, so a report costs a step a unit and not a step a turn.
 """
 
+import functools
 import hashlib
 from dataclasses import dataclass
 from itertools import product, takewhile
@@ -17,14 +18,17 @@ _TIERS = {
 }
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Run:
     nodes: list[Node]  # leaf first
-    hash: str
     tokens: int
     tiers: tuple[Tier, ...]
     programs: tuple[str, ...]
     valid: bool = True
+
+    @functools.cached_property
+    def hash(self) -> str:
+        return _name(self.nodes[0])
 
     @property
     def above(self) -> Node:
@@ -63,7 +67,7 @@ def _run_ending_at(last: Node) -> Run:
         return run
     nodes = list(takewhile(alike, lineage(last)))
     programs = tuple(sorted({claim.program for claim in last.tag.claims}))
-    run = Run(nodes, _name(last), sum(len(node.key) for node in nodes), tiers, programs)
+    run = Run(nodes, sum(len(node.key) for node in nodes), tiers, programs)
     for node in nodes:
         node.tag.touch()
         node.tag.run = run

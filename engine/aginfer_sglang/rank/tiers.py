@@ -131,17 +131,28 @@ class Tiers:
 
     # Copies
 
-    def start_copy_to_dram(self, nodes: list[Node]) -> None:
+    def missing_from_dram(self, nodes: list[Node]) -> list[Node]:
+        return [node for node in nodes if not node.backuped]
+
+    def start_copy_to_dram(self, nodes: list[Node]) -> bool:
         """Takes nodes leaf first, with room already cleared. One lock on the leaf holds all until the copy lands."""
         cache = self._cache
         lock = cache.inc_lock_ref(nodes[0].id).to_dec_params()
         specs = [cache._build_node_backup_spec(node.id, lock if node is nodes[0] else None) for node in reversed(nodes)]
-        if cache._backup_specs(specs, write_back=True) is None:
-            cache.dec_lock_ref(nodes[0].id, lock)
-        cache.flush_pending_backups()
+        return self._submit(specs)
 
-    def copy_to_hbm(self, last: Node) -> None:
-        """Load `last` and all above it, and wait.
+    def _submit(self, specs: list[Any]) -> bool:
+        started = self._cache._backup_specs(specs, write_back=True) is not None
+        for spec in () if started else specs:
+            self._cache._release_queued_backup(spec.node_id, spec.lock_params)
+        self._cache.flush_pending_backups()
+        return started
+
+    def is_in_hbm(self, last: Node) -> bool:
+        return not last.evicted
+
+    def copy_to_hbm(self, last: Node) -> bool:
+        """Load `last` and all above it, and wait. False means that there was no room.
 
         SGLang counts a node as resident once its load is queued, and a batch waits for its own loads alone. If this
         returned early, the next request could read pages that are still being written.
@@ -149,10 +160,11 @@ class Tiers:
         cache, controller = self._cache, self._cache.cache_controller
         cache.loading_check(finish_count=len(controller.ack_load_queue))
         threshold, cache.load_back_threshold = cache.load_back_threshold, 0
-        if cache.load_back(last.id):
+        if loaded := bool(cache.load_back(last.id)):
             cache.ready_to_load_host_cache()
             cache.loading_check(finish_count=len(controller.ack_load_queue))
         cache.load_back_threshold = threshold
+        return loaded
 
     def start_copy_to_disk(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
