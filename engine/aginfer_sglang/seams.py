@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from sglang.srt.managers import io_struct
+from sglang.srt.managers.cache_controller import HiCacheController
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
@@ -18,8 +19,11 @@ from aginfer.protocol import PROGRAM_HEADER
 from aginfer_sglang import support
 from aginfer_sglang.messages import ControlReq, ControlReqOutput, label_request
 from aginfer_sglang.rank.agent import RankAgent
-from aginfer_sglang.rank.cache import OwnedCache, OwnedTreeCore
-from aginfer_sglang.rank.pages import WeightsName, read_page, write_page
+from aginfer_sglang.rank.cache import OwnedTreeCore
+from aginfer_sglang.rank.pacer import Pacer
+from aginfer_sglang.rank.pages import Pages
+from aginfer_sglang.rank.weights_name import WeightsName
+from aginfer_sglang.rank.writeback import WriteBackCache
 from aginfer_sglang.wrap import Hook, around
 
 _DEFAULTS = {
@@ -34,10 +38,13 @@ _DEFAULTS = {
 
 def attach() -> None:
     os.environ.setdefault("SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE", "16G")
+    # A full store evicts down to this share of its cap, and holds up every read and write meanwhile.
+    os.environ.setdefault("SGLANG_HICACHE_FILE_BACKEND_EVICTION_RATIO", "0.99")
     io_struct.hook_custom_types(ControlReq, ControlReqOutput)
     _attach_to_options()
     weights = WeightsName()
     _attach_to_scheduler(weights)
+    _attach_to_batching()
     _attach_to_disk(weights)
     _attach_to_training(weights)
     _attach_to_server()
@@ -66,9 +73,9 @@ def _attach_to_scheduler(weights: WeightsName) -> None:
         if kind := support.unsupported_model(context):
             raise ValueError(f"aginfer: {kind} are not supported")
         if context.server_args.hicache_storage_backend:
-            weights.on_load(context.model_config)
+            weights.on_load(context.model_config, context.server_args.hicache_mem_layout)
         context.params.tree_core_backend = "aginfer"
-        return registry.create_unified_radix_cache(context, cache_class=OwnedCache)
+        return registry.create_unified_radix_cache(context, cache_class=WriteBackCache)
 
     @around(Scheduler, "init_request_dispatcher")
     def _(init_request_dispatcher: Hook, scheduler: Any) -> None:
@@ -76,9 +83,34 @@ def _attach_to_scheduler(weights: WeightsName) -> None:
         scheduler._request_dispatcher += TypeBasedDispatcher([(ControlReq, RankAgent(scheduler).handle)])
 
 
+def _attach_to_batching() -> None:
+    pacer = Pacer()
+
+    @around(Scheduler, "_arm_prefill_decode_interval")
+    def _(arm: Hook, scheduler: Any, batch: Any) -> None:
+        arm(scheduler, batch)
+        if batch is not None and batch.forward_mode.is_extend():
+            pacer.on_prefill(left_some_out=scheduler.prefill_admission_no_token and scheduler.chunked_req is None)
+
+    @around(Scheduler, "_should_defer_prefill")
+    def _(should_defer: Hook, scheduler: Any, running: Any) -> bool:
+        cache = scheduler.tree_cache
+        decoding = 0 if running.is_prefill_only else running.batch_size()
+        defers = pacer.defers(decoding, is_copying=bool(cache.ongoing_write_through))
+        return bool(should_defer(scheduler, running) or (defers and cache.tree_core.eviction_strategy.standings))
+
+
 def _attach_to_disk(weights: WeightsName) -> None:
-    around(HiCacheFile, "_set_file")(write_page)
-    around(HiCacheFile, "_get_file")(read_page)
+    pages = Pages()
+    WriteBackCache.disk_read_token_s = property(lambda _: pages.read_token_s)  # type: ignore[assignment]
+
+    @around(HiCacheController, "_generic_page_set")
+    def _(_stock: Hook, controller: Any, names: list[str], host_indices: Any, _extra: Any = None) -> bool:
+        return pages.write(controller, names, host_indices)
+
+    @around(HiCacheController, "_generic_page_get")
+    def _(_stock: Hook, controller: Any, read: Any, names: list[str], host_indices: Any, _extra: Any = None) -> int:
+        return pages.read(controller, names, host_indices, is_migration=str(read.request_id).startswith("aginfer-read"))
 
     @around(HiCacheFile, "_get_suffixed_key")
     def _(stem_of: Hook, store: Any, page: str) -> str:

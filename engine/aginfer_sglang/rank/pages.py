@@ -1,74 +1,125 @@
-"""Pages on disk: each is named for the weights that made it, and ends in a checksum.
+"""Pages on disk. Each ends in a checksum, since SGLang checks only its size and would serve damaged KV as a hit.
 
-SGLang names a page by its tokens and the served model's name, keeps it across flushes and restarts, and checks only
-its size. So it would serve the KV of other weights, and damaged KV, as hits.
+They go straight between the DRAM pool and their files. Every call that lets go of the interpreter's lock can delay
+the scheduler's thread, so a page takes few calls, and none into torch.
 """
 
 import contextlib
-import hashlib
+import ctypes
+import logging
 import os
-import secrets
+import time
+import uuid
 import zlib
-from pathlib import Path
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
-import torch
-from huggingface_hub import try_to_load_from_cache
-
 from aginfer_sglang.rank.tiers import erase_page
-from aginfer_sglang.wrap import Hook
+
+Page = list[memoryview]
+"""Its pieces, which lie apart in memory."""
 
 _CHECKSUM_BYTES = 4
+_THREADS = 4
+"""Each way. The checksum alone holds one thread to about 2 GB/s."""
+_PACE_DECAY = 0.9
+
+_log = logging.getLogger(__name__)
 
 
-class WeightsName:
-    """Pages under an earlier name are out of reach, and the store evicts them in their turn."""
+class Pages:
+    """Stands in for the controller's reads and writes of a batch, on the threads that it has for them."""
 
     def __init__(self) -> None:
-        self._rename()
-        self._cache_is_mixed = False
+        self._readers = ThreadPoolExecutor(_THREADS, "aginfer-read")
+        self._writers = ThreadPoolExecutor(_THREADS, "aginfer-write")
+        self._read_s = self._read_tokens = 0.0
 
-    def on_load(self, model: Any) -> None:
-        """The same files give the same name, so a restart finds its pages."""
-        folder = Path(model.model_path)
-        if not folder.is_dir():
-            with contextlib.suppress(ValueError):
-                cached = try_to_load_from_cache(model.model_path, "config.json", revision=model.revision)
-                folder = Path(cached).parent if isinstance(cached, str) else folder
-        if files := sorted(path for path in folder.glob("*") if path.is_file()):
-            stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-            self.text = hashlib.sha256(repr((stamps, model.quantization)).encode()).hexdigest()[:16]
+    @property
+    def read_token_s(self) -> float:
+        return self._read_s / max(self._read_tokens, 1)
 
-    def on_update(self) -> None:
-        self._rename()
-        self._cache_is_mixed = True
+    def write(self, controller: Any, names: list[str], host_indices: Any) -> bool:
+        return all(_for_each(self._writers, _write_page, controller, names, host_indices))
 
-    def on_flush(self) -> None:
-        # Until now, old KV that stayed in memory could reach the disk under the update's name.
-        if self._cache_is_mixed:
-            self._rename()
-            self._cache_is_mixed = False
-
-    def _rename(self) -> None:
-        self.text = secrets.token_hex(8)
+    def read(self, controller: Any, names: list[str], host_indices: Any, *, is_migration: bool) -> int:
+        """Returns how many pages came before the first that failed."""
+        started = time.monotonic()
+        results = _for_each(self._readers, partial(_read_page, is_spare=is_migration), controller, names, host_indices)
+        self._read_s = self._read_s * _PACE_DECAY + time.monotonic() - started
+        self._read_tokens = self._read_tokens * _PACE_DECAY + len(host_indices)
+        return [*results, False].index(False)
 
 
-def _checksum(content: torch.Tensor) -> bytes:
-    return zlib.crc32(content.numpy()).to_bytes(_CHECKSUM_BYTES)
+def _for_each(
+    threads: ThreadPoolExecutor, step: Callable[[Any, str, Page], bool], controller: Any, names: list[str], indices: Any
+) -> list[bool]:
+    store = controller.storage_backend
+    addresses, sizes = controller.storage_host_pool.get_page_buffer_meta(indices)
+    pieces = [_memory_at(address, size) for address, size in zip(addresses, sizes, strict=True)]
+    count = len(pieces) // len(names)
+    pages = [pieces[start : start + count] for start in range(0, len(pieces), count)]
+    return list(threads.map(partial(step, store), map(store._get_suffixed_key, names), pages))
 
 
-def write_page(write: Hook, store: Any, stem: str, page: torch.Tensor) -> bool:
-    content = page.contiguous().view(torch.uint8).reshape(-1)
-    checksum = torch.tensor(list(_checksum(content)), dtype=torch.uint8)
-    return bool(write(store, stem, torch.cat([content, checksum])))
+def _memory_at(address: int, size_bytes: int) -> memoryview:
+    return memoryview((ctypes.c_ubyte * size_bytes).from_address(address))
 
 
-def read_page(read: Hook, store: Any, stem: str, page: torch.Tensor) -> torch.Tensor | None:
-    sealed = torch.empty(page.nbytes + _CHECKSUM_BYTES, dtype=torch.uint8)
-    content, checksum = sealed[:-_CHECKSUM_BYTES], sealed[-_CHECKSUM_BYTES:]
-    if read(store, stem, sealed) is not None and _checksum(content) == checksum.numpy().tobytes():
-        return page.copy_(content.view(page.dtype).view(page.shape))
-    # The store skips a write to a file that exists, so a damaged one would never be replaced.
-    if os.path.isfile(os.path.join(store.file_path, f"{stem}.bin")):
+def _write_page(store: Any, stem: str, page: Page) -> bool:
+    path, evictor, size_bytes = _path(store, f"{stem}.bin"), store._evictor, _file_bytes(page)
+    if os.path.isfile(path):
+        evictor.touch(stem, path)
+        return True
+    if not evictor.reserve(stem, size_bytes, key=stem):
+        return False
+    draft = _path(store, f".{uuid.uuid4().hex}.tmp")
+    try:
+        with open(draft, "wb", buffering=0) as file:
+            if os.writev(file.fileno(), [*page, _checksum(page)]) != size_bytes:
+                raise OSError("the disk is full")
+        os.replace(draft, path)
+    except OSError as error:
+        _log.warning("aginfer: cannot write a page to disk: %s", error)
+        evictor.abort(stem)
+        with contextlib.suppress(OSError):
+            os.remove(draft)
+        return False
+    evictor.commit(stem)
+    return True
+
+
+def _read_page(store: Any, stem: str, page: Page, *, is_spare: bool) -> bool:
+    """A spare page is the first that the store evicts: the daemon will have it written again before it needs it."""
+    path, evictor, checksum = _path(store, f"{stem}.bin"), store._evictor, bytearray(_CHECKSUM_BYTES)
+    try:
+        with open(path, "rb", buffering=0) as file:
+            size_bytes = os.readv(file.fileno(), [*page, checksum])
+    except OSError:
+        return False
+    if size_bytes != _file_bytes(page) or checksum != _checksum(page):
+        # A write skips a file that exists, so a damaged one would never be replaced.
         erase_page(store, stem)
-    return None
+        return False
+    evictor.touch(stem, path)
+    if is_spare:
+        with evictor._lock, contextlib.suppress(KeyError):
+            evictor._lru.move_to_end(stem, last=False)
+    return True
+
+
+def _path(store: Any, name: str) -> str:
+    return os.path.join(store.file_path, name)
+
+
+def _file_bytes(page: Page) -> int:
+    return sum(piece.nbytes for piece in page) + _CHECKSUM_BYTES
+
+
+def _checksum(page: Page) -> bytes:
+    checksum = 0
+    for piece in page:
+        checksum = zlib.crc32(piece, checksum)
+    return checksum.to_bytes(_CHECKSUM_BYTES)
