@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import signal
 import socket
@@ -9,9 +10,6 @@ from collections.abc import Iterator
 
 import structlog
 import uvicorn
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from aginfer.control.client import control_client
 from aginfer.control.health import Health
@@ -28,8 +26,7 @@ from aginfer.policy.policy import Policy
 from aginfer.policy.settings import PolicySettings
 from aginfer.programs.tracker import Tracker
 from aginfer.protocol import Thresholds
-from aginfer.proxy.cutoff import Cutoff
-from aginfer.proxy.errors import render_error
+from aginfer.proxy.app import App
 from aginfer.proxy.relay import Relay
 from aginfer.proxy.routes import Proxy
 from aginfer.telemetry.dump import write_dump
@@ -79,13 +76,8 @@ class Daemon:
         metrics.registry.register(Gauges(self._loop, self._reader, self._queue, self._sender))
 
         control = ControlRoutes(settings.token, self._loop, self._reader, self._health, metrics)
-        app = Starlette(
-            routes=[*self._proxy.routes(), *control.routes(), *page_routes()],
-            exception_handlers={HTTPException: render_error, ClientDisconnect: render_error},
-        )
-        app.router.redirect_slashes = False
         config = uvicorn.Config(
-            Cutoff(app),
+            App([*self._proxy.routes(), *control.routes(), *page_routes()]),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -106,6 +98,8 @@ class Daemon:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALL_S * 1000)
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stop, 0, self._settings.drain_s)
+        # Otherwise each full collection walks every imported module, while all the streams wait.
+        gc.freeze()
         with self._recorder or contextlib.nullcontext():
             await self._serve(listener)
         return self._status

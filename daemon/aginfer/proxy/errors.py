@@ -16,15 +16,14 @@ _TYPES = {
     503: "overloaded_error",
 }
 RETRY_SOON = {"retry-after": "1"}
+SHUTTING_DOWN = "the daemon is shutting down"
 
 
 def json_response(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(msgspec.json.encode(content), status, headers, media_type="application/json")
 
 
-async def render_error(request: Request, error: Exception) -> Response:
-    if not isinstance(error, HTTPException):
-        error = HTTPException(400, "the client left before its request was whole")
+def error_response(request: Request, error: HTTPException) -> Response:
     detail = {"type": _TYPES.get(error.status_code, "invalid_request_error"), "message": f"aginfer: {error.detail}"}
     headers = dict(error.headers or {})
     if "expect" in request.headers:

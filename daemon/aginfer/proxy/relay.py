@@ -89,14 +89,10 @@ class Relay:
             if streamed and "x-accel-buffering" not in reply.headers:
                 returned.append((b"x-accel-buffering", b"no"))
             await send({"type": "http.response.start", "status": reply.status, "headers": returned})
-            reader, awaiting_token = ReplyReader(streamed), streamed
+            reader, on_first_token = ReplyReader(streamed), progress.on_first_token if streamed else None
             try:
-                while chunk := await reply.content.readany():
-                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
-                    reader.feed(chunk)
-                    if awaiting_token and not _is_preamble(chunk):
-                        awaiting_token = False
-                        progress.on_first_token()
+                # In a task of its own, each chunk resumes one coroutine and not the handler's whole stack.
+                await asyncio.create_task(_pump(reply.content, send, reader, on_first_token))
             except aiohttp.ClientError as error:
                 log.warning("reply_cut", path=scope["path"], error=repr(error))
                 raise ReplyCut from None
@@ -118,6 +114,17 @@ class Relay:
             raise HTTPException(502, detail, RETRY_SOON | dict(added)) from None
         except ValueError:
             raise HTTPException(400, "the request has a header that cannot be relayed") from None
+
+
+async def _pump(
+    source: aiohttp.StreamReader, send: Send, reader: ReplyReader, on_first_token: Callable[[], None] | None
+) -> None:
+    while chunk := await source.readany():
+        await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        reader.feed(chunk)
+        if on_first_token and not _is_preamble(chunk):
+            on_first_token()
+            on_first_token = None
 
 
 def _is_preamble(chunk: bytes) -> bool:

@@ -1,6 +1,5 @@
 """The routes that agents use. SGLang's admin routes are not among them."""
 
-import contextlib
 import time
 from collections.abc import Awaitable, Callable
 
@@ -15,11 +14,10 @@ from aginfer.control.settings import Settings
 from aginfer.programs.model import Turn
 from aginfer.programs.tracker import TooManyPrograms
 from aginfer.protocol import PROGRAM_HEADER
-from aginfer.proxy.cutoff import SHUTTING_DOWN
 from aginfer.proxy.directory import Call, Directory
-from aginfer.proxy.errors import RETRY_SOON, json_response
+from aginfer.proxy.errors import RETRY_SOON, SHUTTING_DOWN, json_response
 from aginfer.proxy.identity import identify
-from aginfer.proxy.relay import Progress, Relay, ReplyCut, until_disconnect
+from aginfer.proxy.relay import Progress, Relay, until_disconnect
 from aginfer.proxy.request import read_body, read_fields
 from aginfer.telemetry.metrics import Metrics
 from aginfer.telemetry.recorder import Recorder
@@ -51,10 +49,8 @@ class _Streaming:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         body = await read_body(request)
-        # Returning with the response unfinished makes the server drop the connection.
-        with contextlib.suppress(ReplyCut):
-            async with until_disconnect(receive):
-                await self._serve(request, body, send)
+        async with until_disconnect(receive):
+            await self._serve(request, body, send)
 
 
 class Proxy:
