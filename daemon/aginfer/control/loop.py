@@ -20,6 +20,8 @@ from aginfer.telemetry.metrics import Metrics
 Verdict = Literal["admitted", "draining", "aborted"]
 
 _LONGEST_SLEEP_S = 0.5
+_GATHER_S = 0.02
+"""An event that can release no turn waits this long for its pass, which then delays no relay and serves many."""
 _REST_FACTOR = 9
 """The loop rests this many times as long as a pass took, so that relaying keeps nine tenths of the core."""
 
@@ -40,6 +42,7 @@ class ControlLoop:
         self._sender = sender
         self._metrics = metrics
         self._wake = asyncio.Event()
+        self._gathering: asyncio.TimerHandle | None = None
         self._waiters: dict[Turn, asyncio.Future[Verdict]] = {}
         self.tracker = tracker
         self.mode: Mode = "active"
@@ -48,6 +51,9 @@ class ControlLoop:
     async def run(self) -> None:
         while True:
             self._wake.clear()
+            if self._gathering:
+                self._gathering.cancel()
+                self._gathering = None
             started = time.monotonic()
             next_deadline = self._pass(started)
             took_s = time.monotonic() - started
@@ -78,6 +84,9 @@ class ControlLoop:
 
     def wake(self) -> None:
         self._wake.set()
+
+    def _wake_soon(self) -> None:
+        self._gathering = self._gathering or asyncio.get_running_loop().call_later(_GATHER_S, self.wake)
 
     # Events from the engine and the operator
 
@@ -112,7 +121,9 @@ class ControlLoop:
         now = time.monotonic()
         if admission := self._policy.on_arrival(turn, self._view(now)):
             self._admit(admission, now)
-        self.wake()
+            self._wake_soon()
+        else:
+            self.wake()
         return admission is not None
 
     async def hold(self, turn: Turn) -> Verdict:
@@ -129,7 +140,10 @@ class ControlLoop:
 
     def finish(self, turn: Turn, outcome: Outcome | None) -> None:
         self.tracker.finish(turn, outcome, time.monotonic())
-        self.wake()
+        if self._waiters:
+            self.wake()
+        else:
+            self._wake_soon()
 
     def _admit(self, admission: Admission, now: float) -> None:
         turn = admission.turn
