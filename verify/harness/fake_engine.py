@@ -13,6 +13,13 @@ from harness.daemons import serving
 from harness.processes import free_port
 
 CHAT = {"model": "default", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4}
+_FIXED_REPLIES = {
+    "/health": {},
+    "/ready": {},
+    "/v1/models": {"object": "list", "data": [{"id": "default", "object": "model", "owned_by": "sglang"}]},
+    "/model_info": {"is_generation": True},
+}
+"""What SGLang's gateway asks of a replica."""
 
 
 def _tier(capacity):
@@ -20,8 +27,8 @@ def _tier(capacity):
 
 
 class FakeEngine:
-    def __init__(self):
-        self.port = free_port()
+    def __init__(self, port=None):
+        self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         rank = {"rank": 0, "running": 0, "queued": 0, "tiers": {"hbm": _tier(4096), "dram": _tier(8192)}, "units": []}
         self.state = {"protocol": 1, "epoch": "fake.1", "page_size": 16, "bytes_per_token": 512, "max_stamp": 0}
@@ -46,6 +53,10 @@ class FakeEngine:
             return web.json_response(self.state, status=self.control_status)
         if request.path.startswith("/aginfer/"):
             return await self._order(request.path.removeprefix("/aginfer/"), request)
+        if request.path in _FIXED_REPLIES:
+            return web.json_response(_FIXED_REPLIES[request.path])
+        if request.path.endswith("server_info"):
+            raise web.HTTPNotFound
         await request.read()
         self.requests.append(request)
         await self.awake.wait()
