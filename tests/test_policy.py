@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from aginfer.policy.policy import Policy
 from aginfer.policy.ranking import HELD_VALUE, IN_ENGINE_VALUE
@@ -18,7 +19,7 @@ class World:
     def __init__(self, **settings):
         self.tracker, self.policy = Tracker(3600, 1000), Policy(PolicySettings(**{"max_wait_s": 60} | settings))
         self.units, self.now = [], 0.0
-        self.locked_tokens, self.disk_tokens, self.max_stamp = 6000, 0, 0
+        self.locked_tokens, self.disk_tokens, self.disk_read_token_s, self.max_stamp = 6000, 0, 0.0, 0
 
     def arrive(self, name, tokens, start=0):
         return self.tracker.arrive(name, BlockPrompt((range(start, start + tokens),), 1, tokens), self.now)
@@ -42,7 +43,7 @@ class World:
         tiers = {"hbm": usage("hbm", HBM, self.locked_tokens), "dram": usage("dram", DRAM)}
         if self.disk_tokens:
             tiers["disk"] = usage("disk", self.disk_tokens)
-        ranks = [RankState(0, 1, 0, tiers, self.units)]
+        ranks = [RankState(0, 1, 0, tiers, self.units, disk_read_token_s=self.disk_read_token_s)]
         return EngineView(EngineState(PROTOCOL, "epoch", 1, 1, self.max_stamp, [], ranks), self.now)
 
     def decide(self):
@@ -110,7 +111,45 @@ def test_a_crowd_enters_early_enough_for_its_last_first_token(full):
     full.now = latest_s - 0.1
     assert full.admitted() == []
     full.now = latest_s + 0.1
-    assert full.admitted() == [(f"cold{number}", "deadline") for number in range(30)] and full.now < 30
+    assert full.admitted() == [("cold0", "deadline"), ("cold1", "deadline")] and full.now < 30
+
+
+def test_in_a_rush_warm_turns_wait_outside_the_engine_until_the_due_have_entered(full):
+    full.serve("warm", 5000)
+    crowd = [full.arrive(f"cold{number}", 26_000) for number in range(30)]
+    full.now = 30
+    assert full.decide().gate.obstacle == "rush"
+    warm = full.arrive("warm", 5100)
+    assert full.policy.on_arrival(warm, full.view()) is None
+    assert "warm" not in dict(full.admitted())
+    for turn in crowd:
+        full.tracker.finish(turn, None, full.now)
+    assert full.admitted() == [("warm", "warm")]
+
+
+def test_a_rush_holds_nobody_past_the_limit(full):
+    for number in range(30):
+        full.arrive(f"cold{number}", 26_000)
+    full.now = 60
+    assert full.admitted() == [(f"cold{number}", "deadline") for number in range(30)]
+
+
+def test_each_data_parallel_rank_has_its_own_room():
+    world = World()
+    world.serve("on the full rank", 5000, cached=100)
+    world.serve("busy 0", HBM + DRAM)
+    full_rank = world.view().state.ranks[0]
+    world.units = []
+    world.serve("on the free rank", 5000, cached=100)
+    world.serve("busy 1", 100)
+    state = world.view().state
+    state.ranks = [full_rank, replace(state.ranks[0], rank=1)]
+    for name, tokens in {"busy 0": HBM + DRAM, "busy 1": 100}.items():
+        world.run(name, tokens)
+    for name in ("on the full rank", "on the free rank"):
+        world.arrive(name, 5100)
+    gate = world.policy.decide(EngineView(state, world.now), world.tracker, [], world.now).gate
+    assert [entry.turn.program.id for entry in gate.admissions] == ["on the free rank"] and gate.obstacle == "no_room"
 
 
 def test_an_idle_engine_gets_one_turn_even_with_no_room():
@@ -168,7 +207,7 @@ def test_one_shot_traffic_enters_in_order_and_is_left_to_lru(full):
     full.arrive("large", 9000)
     decisions = full.decide()
     assert [entry.turn.program.id for entry in decisions.gate.admissions] == ["small", "large"]
-    assert {hint.value for hint in decisions.hints if hint.program.startswith("once")} == {0}
+    assert {hint.value for hint in decisions.hints} == {0}
 
 
 def test_the_ranking(full):
@@ -246,18 +285,65 @@ def test_one_reading_gets_one_plan():
     assert [len(world.policy.decide(view, world.tracker, [], world.now).migrations) for _ in range(2)] == [2, 0]
 
 
-def test_disk_takes_only_programs_that_have_yielded():
+@pytest.fixture
+def with_disk():
     world = World()
     world.disk_tokens = 100_000
-    world.serve("gone", 1000)
-    world.now = 1000
-    world.serve("fresh", 18_500)
-    assert world.moves() == [("gone", ("disk",), ("dram",))]
+    world.run("busy", 100)
+    return world
 
 
-def test_a_held_program_is_read_from_disk_while_it_waits(full):
-    full.disk_tokens = 100_000
-    full.serve("held", 5000, "disk")
-    full.serve("idle", 5000, "disk")
-    full.arrive("held", 5100)
-    assert full.moves() == [("held", ("dram",), ())]
+@pytest.mark.parametrize(("read_token_s", "moves"), [(1e-5, [("gone", ("disk",), ("dram",))]), (1e-3, [])])
+def test_a_disk_that_beats_a_rebuild_takes_those_not_expected_soon(with_disk, read_token_s, moves):
+    with_disk.disk_read_token_s = read_token_s
+    with_disk.serve("gone", 1000)
+    with_disk.now = 100
+    with_disk.serve("fresh", 18_500)
+    assert with_disk.moves() == moves
+
+
+def test_nothing_goes_to_disk_while_dram_has_room_or_enough_is_leaving(with_disk):
+    with_disk.serve("a", 7000)
+    with_disk.serve("b", 7000)
+    with_disk.now = 100
+    assert with_disk.moves() == []
+    with_disk.units.append(Unit("leaving", None, 1000, ("dram",), ("ended",), True))
+    assert with_disk.moves() == []
+
+
+def test_a_held_program_is_read_while_it_waits_and_then_passes_as_warm(with_disk):
+    with_disk.serve("held", 4000, "disk")
+    with_disk.units.append(Unit("held tail", "held", 1000, ("disk",), ("held",), False))
+    with_disk.serve("idle", 5000, "disk")
+    with_disk.tracker.programs["held"].prompt = None
+    with_disk.tracker.programs["held"].tokens = 5000
+    with_disk.arrive("held", 5100)
+    decisions = with_disk.decide()
+    assert (decisions.gate.admissions, decisions.gate.obstacle) == ([], "disk_read")
+    assert with_disk.moves() == [("held tail", ("dram",), ())]
+    with_disk.units[1].locked = True
+    assert with_disk.moves() == []
+    with_disk.units[:2] = [Unit("held tail", None, 5000, ("dram", "disk"), ("held",), False)]
+    assert with_disk.admitted() == [("held", "warm")]
+
+
+def test_a_program_that_has_rewritten_its_prompt_is_not_read(with_disk):
+    with_disk.serve("held", 5000, "disk")
+    with_disk.arrive("held", 5100, start=9000)
+    assert with_disk.moves() == [] and with_disk.admitted() == [("held", "room")]
+
+
+def test_room_is_made_for_a_read_that_does_not_fit(with_disk):
+    with_disk.serve("held", 8000, "disk")
+    with_disk.serve("idle", 13_000)
+    with_disk.now = 100
+    with_disk.arrive("held", 8100)
+    assert with_disk.moves() == [("idle", ("disk",), ("dram",))]
+
+
+def test_an_idle_engine_reads_for_itself():
+    world = World()
+    world.disk_tokens = 100_000
+    world.serve("held", 5000, "disk")
+    world.arrive("held", 5100)
+    assert world.admitted() == [("held", "idle")]

@@ -115,9 +115,31 @@ def test_a_migration_moves_a_unit_unless_it_is_stale():
     assert rig.tiers() == {("a", "dram"): SIZE, ("b", "hbm"): SIZE + 64}
 
 
-@pytest.mark.parametrize("policy", runs.POLICIES)
-def test_every_token_is_accounted_for_under_overload(policy):
-    clock, setup = Clock(), runs.Setup(hardware=Hardware(hbm_tokens=50_000, dram_tokens=80_000))
+def test_a_paced_prefill_stalls_decode_for_one_chunk():
+    rig = Rig(Hardware(), paced=True)
+    rig.engine.plugin.put_hints([Hint("a", 1.0, 1, 60)])
+    decoding = rig.send("a", 64, 1000)
+    rig.clock.after(1, lambda: rig.send("b", 4 * 8192))
+    rig.settle()
+    assert decoding.stall_s == pytest.approx(Hardware().idle_costs.prefill_s(4 * 8192, 3 * 8192), rel=0.1)
+
+
+@pytest.mark.parametrize(("disk_tokens", "cached_tokens"), [(100 * SIZE, SIZE), (SIZE, 0)])
+def test_what_has_left_memory_is_read_from_a_disk_that_still_has_it(disk_tokens, cached_tokens):
+    rig = Rig(Hardware(hbm_tokens=2 * SIZE, dram_tokens=2 * SIZE, disk_tokens=disk_tokens, disk_read_token_s=1e-3))
+    for name in "abcdefg":
+        rig.turn(name)
+    again = rig.turn("a", SIZE + 1)
+    assert again.cached_tokens == cached_tokens
+    assert again.first_token_s - again.sent_s == pytest.approx(cached_tokens * 1e-3, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("policy", "disk_tokens"), [*((policy, 0) for policy in runs.POLICIES), ("aginfer", 90_000), ("stock", 90_000)]
+)
+def test_every_token_is_accounted_for_under_overload(policy, disk_tokens):
+    hardware = Hardware(hbm_tokens=50_000, dram_tokens=80_000, disk_tokens=disk_tokens)
+    clock, setup = Clock(), runs.Setup(hardware=hardware)
     engine = Engine(clock, setup.hardware, runs.POLICIES[policy])
     workload = Workload(synthetic_trace(0, 6000, 8), replace(SYNTHETIC, programs=20, ramp_s=2))
     agents = Agents(clock, runs.front_for(policy, clock, engine, setup), workload, reveal_stops=True)
@@ -127,7 +149,9 @@ def test_every_token_is_accounted_for_under_overload(policy):
         nodes = cache.tree.nodes
         private = cache.locked_tokens - sum(node.end - node.start for node in nodes if node.locks)
         assert cache.used_hbm_tokens == sum(node.in_hbm for node in nodes) + private <= cache.hbm_tokens
-        assert cache.used_dram_tokens == sum(n.cached - n.in_hbm + n.doubled for n in nodes) <= cache.dram_tokens
+        reserved = cache.used_dram_tokens - sum(n.cached - n.in_hbm + n.doubled for n in nodes)
+        assert reserved == 0 or (reserved > 0 and engine.disk.busy)
+        assert cache.used_dram_tokens <= cache.dram_tokens and engine.disk.used_tokens <= disk_tokens
         for node in nodes:
             parent = node.parent
             assert 0 <= node.doubled <= node.in_hbm <= node.cached <= node.end - node.start

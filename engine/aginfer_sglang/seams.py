@@ -21,7 +21,6 @@ from aginfer_sglang.messages import ControlReq, ControlReqOutput, label_request
 from aginfer_sglang.rank.agent import RankAgent
 from aginfer_sglang.rank.cache import OwnedTreeCore
 from aginfer_sglang.rank.pacer import Pacer
-from aginfer_sglang.rank.pages import Pages
 from aginfer_sglang.rank.weights_name import WeightsName
 from aginfer_sglang.rank.writeback import WriteBackCache
 from aginfer_sglang.wrap import Hook, around
@@ -75,7 +74,9 @@ def _attach_to_scheduler(weights: WeightsName) -> None:
         if context.server_args.hicache_storage_backend:
             weights.on_load(context.model_config, context.server_args.hicache_mem_layout)
         context.params.tree_core_backend = "aginfer"
-        return registry.create_unified_radix_cache(context, cache_class=WriteBackCache)
+        cache = registry.create_unified_radix_cache(context, cache_class=WriteBackCache)
+        cache.cache_controller.aginfer_pages = cache.pages
+        return cache
 
     @around(Scheduler, "init_request_dispatcher")
     def _(init_request_dispatcher: Hook, scheduler: Any) -> None:
@@ -101,16 +102,13 @@ def _attach_to_batching() -> None:
 
 
 def _attach_to_disk(weights: WeightsName) -> None:
-    pages = Pages()
-    WriteBackCache.disk_read_token_s = property(lambda _: pages.read_token_s)  # type: ignore[assignment]
-
     @around(HiCacheController, "_generic_page_set")
-    def _(_stock: Hook, controller: Any, names: list[str], host_indices: Any, _extra: Any = None) -> bool:
-        return pages.write(controller, names, host_indices)
+    def _(_stock: Hook, controller: Any, names: list[str], host_indices: Any, _extra: Any = None) -> Any:
+        return controller.aginfer_pages.write(controller, names, host_indices)
 
     @around(HiCacheController, "_generic_page_get")
-    def _(_stock: Hook, controller: Any, read: Any, names: list[str], host_indices: Any, _extra: Any = None) -> int:
-        return pages.read(controller, names, host_indices, is_migration=str(read.request_id).startswith("aginfer-read"))
+    def _(_stock: Hook, controller: Any, _read: Any, names: list[str], host_indices: Any, _extra: Any = None) -> Any:
+        return controller.aginfer_pages.read(controller, names, host_indices)
 
     @around(HiCacheFile, "_get_suffixed_key")
     def _(stem_of: Hook, store: Any, page: str) -> str:

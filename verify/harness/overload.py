@@ -35,3 +35,20 @@ async def overload(daemon):
     finally:
         stopping.set()
         await asyncio.gather(*tasks)
+
+
+@contextlib.asynccontextmanager
+async def busy(daemon):
+    """Keeps two small turns decoding, so that the engine never idles."""
+    stopping = asyncio.Event()
+
+    async def cycle(new_tokens):
+        while not stopping.is_set():
+            await daemon.turn(f"busy-{new_tokens}", tokens(8), new_tokens)
+
+    tasks = [asyncio.create_task(cycle(new_tokens)) for new_tokens in (41, 53)]
+    try:
+        yield
+    finally:
+        stopping.set()
+        await asyncio.gather(*tasks)

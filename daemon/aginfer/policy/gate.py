@@ -1,20 +1,23 @@
-"""Which held turns enter the engine now."""
+"""Which held turns enter the engine now, and which are fetched from disk first."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
-from aginfer.policy.ranking import Ranking
+from aginfer.policy.needs import Needs, needs_of
+from aginfer.policy.ranking import Ranking, disk_pays
 from aginfer.policy.settings import PolicySettings
-from aginfer.policy.view import EngineView
-from aginfer.programs.model import Turn
-from aginfer.programs.prefill import relative_work
+from aginfer.policy.view import EngineView, locked_share, memory_tokens
+from aginfer.programs.model import Program, Turn
 from aginfer.programs.tracker import Tracker
+from aginfer.protocol import RankState
 
 Grounds = Literal["open", "warm", "room", "idle", "deadline"]
-Obstacle = Literal["no_room", "hbm_locked", "prefill_backlog"]
+Obstacle = Literal["no_room", "hbm_locked", "prefill_backlog", "disk_read", "rush"]
 
 _QUEUE_REPORT_LAG_S = 0.5
 """How long an admitted request may take to reach the scheduler, and so to show in a reading."""
+_READ_MARGIN = 3
+"""A turn on disk is due this many times its read's length before its limit, since reads queue."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,96 +30,160 @@ class Admission:
 @dataclass
 class GateDecision:
     admissions: list[Admission] = field(default_factory=list)
+    fetches: list[str] = field(default_factory=list)
+    """Held programs that are to be read from disk now, in order."""
+    parked: list[Program] = field(default_factory=list)
+    """Warm programs that are far back in a rush, and may go to disk meanwhile."""
+    rushing_ranks: set[int] = field(default_factory=set)
     obstacle: Obstacle | None = None
     """What holds the others."""
     next_deadline: float = float("inf")
-
-
-def admit_if_warm(turn: Turn, view: EngineView | None, settings: PolicySettings) -> Admission | None:
-    """Constant time, so that a warm turn need not wait for a pass. With no view the gate is open."""
-    if view is None:
-        return Admission(turn, "open", turn.prompt_tokens - turn.repeated_tokens)
-    missing = _missing_tokens(turn, view)
-    cached = turn.prompt_tokens - missing
-    small_tokens = min(settings.small_turn_tokens, view.capacity_tokens // 100)
-    small = relative_work(cached, turn.prompt_tokens) <= relative_work(0, small_tokens)
-    if small or cached >= max(settings.warm_share * turn.repeated_tokens, turn.prompt_tokens / 2):
-        return Admission(turn, "warm", missing)
-    return None
 
 
 def decide_gate(
     view: EngineView, tracker: Tracker, ranking: Ranking, settings: PolicySettings, now: float
 ) -> GateDecision:
     decision = GateDecision()
-    room = view.capacity_tokens * settings.fill - ranking.committed_tokens
-    backlog_s = sum(_prefill_s(turn, turn.missing_tokens, tracker) for turn in _still_prefilling(view, tracker))
-
-    def admit(turn: Turn, grounds: Grounds, missing: int) -> None:
-        nonlocal room, backlog_s
-        decision.admissions.append(Admission(turn, grounds, missing))
-        room -= missing
-        backlog_s += _prefill_s(turn, missing, tracker)
-
-    cold: dict[Turn, int] = {}
+    held: dict[int, dict[Turn, Needs]] = {}
     for turn in tracker.held:
-        if warm := admit_if_warm(turn, view, settings):
-            admit(turn, "warm", warm.missing_tokens)
-        else:
-            cold[turn] = _missing_tokens(turn, view)
-
-    queued = view.queued + len(decision.admissions)
-    for turn in _due(cold, now + backlog_s + queued * tracker.prefill.queued_hit_s, tracker, settings, now):
-        admit(turn, "deadline", cold.pop(turn))
-
-    # Room goes to the largest, so that those left to be evicted and rebuilt are the cheapest for their size.
-    # When nobody comes back, there is no such choice to make, and no warm turn or idle program to protect.
-    is_one_shot = tracker.is_one_shot
-    in_order = list(cold) if is_one_shot else sorted(cold, key=cold.__getitem__, reverse=True)
-    if cold and not tracker.turns_in_engine and not decision.admissions:
-        turn = next((turn for turn in in_order if cold[turn] <= room), in_order[0 if is_one_shot else -1])
-        in_order.remove(turn)
-        admit(turn, "idle", cold.pop(turn))
-
-    for turn in in_order:
-        if view.locked_share > settings.thresholds.theta_crit:
-            decision.obstacle = "hbm_locked"
-        elif not is_one_shot and backlog_s > settings.prefill_backlog_s:
-            decision.obstacle = "prefill_backlog"
-        elif not is_one_shot and cold[turn] > room:
-            decision.obstacle = "no_room"
-        else:
-            admit(turn, "room", cold.pop(turn))
-
-    if cold:
-        decision.next_deadline = next(iter(cold)).arrived_at + settings.max_wait_s
+        held.setdefault(view.home(turn.program).rank, {})[turn] = needs_of(turn, view, settings)
+    for rank in view.state.ranks:
+        if rank.rank in held:
+            _RankGate(rank, held[rank.rank], view, tracker, settings, now, decision).decide(ranking)
     return decision
 
 
-def _due(cold: dict[Turn, int], free_at: float, tracker: Tracker, settings: PolicySettings, now: float) -> list[Turn]:
-    """The oldest turns, up to the last that has waited its limit or would be late with all before it prefilled."""
-    count, first_token_at = 0, free_at
-    for position, (turn, missing) in enumerate(cold.items(), 1):
-        first_token_at += _prefill_s(turn, missing, tracker)
-        deadline = turn.arrived_at + settings.max_wait_s
-        if now >= deadline or first_token_at >= deadline + settings.overrun * settings.max_wait_s:
-            count = position
-    return list(cold)[:count]
+@dataclass
+class _RankGate:
+    """One pass over the held turns of one data-parallel rank, which come oldest first."""
 
+    rank: RankState
+    held: dict[Turn, Needs]
+    view: EngineView
+    tracker: Tracker
+    settings: PolicySettings
+    now: float
+    decision: GateDecision
+    room_tokens: float = 0.0
+    backlog_s: float = 0.0
+    queued: int = 0
+    is_idle: bool = False
 
-def _missing_tokens(turn: Turn, view: EngineView) -> int:
-    return turn.prompt_tokens - min(turn.repeated_tokens, view.cached_tokens(turn.program))
+    def decide(self, ranking: Ranking) -> None:
+        self._take_stock(ranking)
+        if not self._rush():
+            for turn in [turn for turn, needs in self.held.items() if needs.is_warm]:
+                self._admit(turn, "warm")
+            if self.held:
+                self._hand_out_room()
+        if self.held:
+            deadline = next(iter(self.held)).arrived_at + self.settings.max_wait_s
+            self.decision.next_deadline = min(self.decision.next_deadline, deadline)
 
+    def _take_stock(self, ranking: Ranking) -> None:
+        rank, view, settings = self.rank, self.view, self.settings
+        self.room_tokens = memory_tokens(rank) * settings.fill - ranking.committed_tokens[rank.rank]
+        self.is_idle = rank.rank not in ranking.busy_ranks
+        self.queued = rank.queued
+        for turn in self.tracker.prefilling:
+            if view.home(turn.program) is rank:
+                admitted_at = turn.admitted_at or 0.0
+                self.queued += admitted_at >= view.read_at
+                # A reply that is not streamed shows no first token, so the engine's word counts too.
+                is_unseen = view.read_at < admitted_at + _QUEUE_REPORT_LAG_S
+                if is_unseen or (rank.queued and view.cached_tokens(turn.program) < turn.prompt_tokens * 0.9):
+                    self.backlog_s += self._prefill_s(turn, turn.missing_tokens)
 
-def _prefill_s(turn: Turn, missing_tokens: int, tracker: Tracker) -> float:
-    return tracker.prefill.seconds(turn.prompt_tokens - missing_tokens, turn.prompt_tokens)
+    def _rush(self) -> bool:
+        """Feed in the due turns as fast as the engine takes them. While any are left, nothing else enters.
 
+        Were they let in at once, later turns would wait as long, but inside the engine, where they fill its memory.
+        """
+        settings, due = self.settings, self._due()
+        for position, turn in enumerate(due):
+            if self.now >= turn.arrived_at + settings.max_wait_s:
+                self._admit(turn, "deadline")
+            elif self.backlog_s > settings.prefill_backlog_s or self.queued >= settings.queue_turns:
+                near = set(due[: position + settings.queue_turns])
+                far = (other for other, needs in self.held.items() if needs.is_warm and other not in near)
+                self.decision.parked += [other.program for other in far]
+                self.decision.rushing_ranks.add(self.rank.rank)
+                self.decision.obstacle = "rush"
+                return True
+            elif self._should_fetch(turn):
+                self._fetch(turn)
+            else:
+                self._admit(turn, "deadline")
+        return False
 
-def _still_prefilling(view: EngineView, tracker: Tracker) -> list[Turn]:
-    """A reply that is not streamed shows no first token, so the engine's word counts too."""
-    return [
-        turn
-        for turn in tracker.prefilling
-        if view.read_at < (turn.admitted_at or 0) + _QUEUE_REPORT_LAG_S
-        or (view.queued and view.cached_tokens(turn.program) < turn.prompt_tokens * 0.9)
-    ]
+    def _due(self) -> list[Turn]:
+        """The oldest turns, up to the last that has waited its limit or would be late with all before it served."""
+        settings, hit_s, count = self.settings, self.tracker.prefill.queued_hit_s, 0
+        first_token_at = self.now + self.backlog_s + self.queued * hit_s
+        for position, (turn, needs) in enumerate(self.held.items(), 1):
+            first_token_at += hit_s + self._prefill_s(turn, needs.computed_tokens)
+            deadline = turn.arrived_at + settings.max_wait_s
+            read_by = deadline - _READ_MARGIN * needs.stored_tokens * self.rank.disk_read_token_s
+            if self.now >= read_by or first_token_at >= deadline + settings.overrun * settings.max_wait_s:
+                count = position
+        return list(self.held)[:count]
+
+    def _hand_out_room(self) -> None:
+        held, settings, decision, is_one_shot = self.held, self.settings, self.decision, self.tracker.is_one_shot
+        has_disk = disk_pays(max(needs.missing_tokens for needs in held.values()), self.rank, self.tracker)
+        turns = [turn for turn in held if turn.program.id not in decision.fetches]
+        if has_disk:
+            turns.sort(key=self._cost_s)
+        elif not is_one_shot:
+            # The largest go first, so that those left to be evicted and rebuilt are the cheapest for their size.
+            turns.sort(key=lambda turn: held[turn].missing_tokens, reverse=True)
+
+        if self.is_idle and (ready := [turn for turn in turns if not self.view.is_being_read(turn.program)]):
+            fitting = (turn for turn in ready if held[turn].missing_tokens <= self.room_tokens)
+            turn = next(fitting, ready[0 if has_disk or is_one_shot else -1])
+            turns.remove(turn)
+            self._admit(turn, "idle")
+
+        for turn in turns:
+            fits = is_one_shot or held[turn].missing_tokens <= self.room_tokens
+            if self._should_fetch(turn):
+                decision.obstacle = "disk_read" if fits else "no_room"
+                if fits and self.queued < settings.queue_turns and len(decision.fetches) < settings.fetch_turns:
+                    self._fetch(turn)
+            elif locked_share(self.rank) > settings.thresholds.theta_crit:
+                decision.obstacle = "hbm_locked"
+            elif not is_one_shot and self.backlog_s > settings.prefill_backlog_s:
+                decision.obstacle = "prefill_backlog"
+            elif not fits:
+                decision.obstacle = "no_room"
+            else:
+                self._admit(turn, "room")
+
+    def _cost_s(self, turn: Turn) -> float:
+        """Its prefill, and a guess at its decoding, which costs by the token of context."""
+        decode_s = turn.prompt_tokens * self.tracker.prefill.seconds(0, 1)
+        return self._prefill_s(turn, self.held[turn].computed_tokens) + decode_s
+
+    def _should_fetch(self, turn: Turn) -> bool:
+        """Otherwise it enters as a cold turn does, and the engine reads what there is by itself."""
+        needs = self.held[turn]
+        if not needs.stored_tokens or needs.is_warm:
+            return False
+        return self.view.is_being_read(turn.program) or disk_pays(needs.stored_tokens, self.rank, self.tracker)
+
+    def _fetch(self, turn: Turn) -> None:
+        self.decision.fetches.append(turn.program.id)
+        self.decision.obstacle = "disk_read"
+        self.room_tokens -= self.held[turn].missing_tokens
+        self.queued += 1
+
+    def _admit(self, turn: Turn, grounds: Grounds) -> None:
+        needs = self.held.pop(turn)
+        self.decision.admissions.append(Admission(turn, grounds, needs.computed_tokens))
+        self.room_tokens -= needs.missing_tokens
+        self.backlog_s += self._prefill_s(turn, needs.computed_tokens)
+        self.queued += 1
+        self.is_idle = False
+
+    def _prefill_s(self, turn: Turn, computed_tokens: int) -> float:
+        return self.tracker.prefill.seconds(turn.prompt_tokens - computed_tokens, turn.prompt_tokens)

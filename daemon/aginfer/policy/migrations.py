@@ -1,18 +1,20 @@
-"""Moving KV down ahead of need, so that no request waits for an eviction's copy, and up for held turns."""
+"""Moving KV down ahead of need, so that no eviction has to copy or drop it, and up for held turns."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from aginfer.policy.ranking import HELD_VALUE, IN_ENGINE_VALUE, Ranking
+from aginfer.policy.settings import PolicySettings
 from aginfer.policy.view import in_memory
-from aginfer.protocol import Migration, RankState, Thresholds, Tier, Unit
+from aginfer.protocol import Migration, RankState, Tier, Unit
 
 
-def plan_migrations(rank: RankState, ranking: Ranking, thresholds: Thresholds) -> list[Migration]:
-    hbm, dram, disk = rank.tiers["hbm"], rank.tiers["dram"], rank.tiers.get("disk")
+def plan_migrations(rank: RankState, ranking: Ranking, fetches: list[str], settings: PolicySettings) -> list[Migration]:
+    hbm, dram, thresholds = rank.tiers["hbm"], rank.tiers["dram"], settings.thresholds
     # A second copy of what is in HBM gives way to anything, so it counts as room.
-    only_in_dram = sum(unit.tokens for unit in rank.units if "dram" in unit.tiers and "hbm" not in unit.tiers)
-    dram_room = dram.capacity_tokens - only_in_dram
+    only_in_dram = [unit for unit in rank.units if "dram" in unit.tiers and "hbm" not in unit.tiers]
+    only_on_disk = [unit for unit in rank.units if not in_memory(unit)]
+    dram_tokens = _tokens(only_in_dram) + _tokens(unit for unit in only_on_disk if unit.locked)
     plan: list[Migration] = []
 
     def move(unit: Unit, add: tuple[Tier, ...], remove: tuple[Tier, ...]) -> None:
@@ -21,30 +23,43 @@ def plan_migrations(rank: RankState, ranking: Ranking, thresholds: Thresholds) -
     def value(unit: Unit) -> float:
         return max(ranking.values.get(program, 0.0) for program in unit.programs)
 
-    if disk and only_in_dram > thresholds.theta_hi * dram.capacity_tokens:
-        # A program on disk is cold, so only those go that the gate has already written off.
-        def can_go(unit: Unit) -> bool:
-            return "hbm" not in unit.tiers and ranking.yielding.issuperset(unit.programs)
+    def can_spill(unit: Unit) -> bool:
+        return all(program in ranking.spillable or program not in ranking.values for program in unit.programs)
 
-        excess = only_in_dram - thresholds.theta_lo * dram.capacity_tokens
-        room = disk.capacity_tokens - sum(unit.tokens for unit in rank.units if not in_memory(unit))
-        for unit in _least_valuable([unit for unit in rank.units if in_memory(unit)], value, can_go, excess, room):
+    for path in _paths_to_read(only_on_disk, fetches):
+        # One that does not fit yet still counts, and so has room made for it.
+        dram_tokens += _tokens(path)
+        if dram_tokens <= dram.capacity_tokens:
+            move(path[-1], ("dram",), ())
+
+    if ranking.spillable and (disk := rank.tiers.get("disk")):
+        excess = dram_tokens - settings.dram_fill * dram.capacity_tokens
+        excess -= _tokens(unit for unit in only_in_dram if unit.locked and can_spill(unit))
+        # The store makes room by itself, from its oldest pages, but it must not lose those of a held turn.
+        room = disk.capacity_tokens - _tokens(unit for unit in only_on_disk if value(unit) >= HELD_VALUE)
+        for unit in _least_valuable(only_in_dram, value, can_spill, excess, room):
             move(unit, ("disk",), ("dram",))
 
     if hbm.pressure > thresholds.theta_hi:
-        excess = hbm.live_tokens - thresholds.theta_lo * hbm.capacity_tokens
+        excess, room = hbm.live_tokens - thresholds.theta_lo * hbm.capacity_tokens, dram.capacity_tokens - dram_tokens
         in_hbm = [unit for unit in rank.units if "hbm" in unit.tiers]
-        for unit in _least_valuable(in_hbm, value, lambda unit: value(unit) < IN_ENGINE_VALUE, excess, dram_room):
+        for unit in _least_valuable(in_hbm, value, lambda unit: value(unit) < IN_ENGINE_VALUE, excess, room):
             move(unit, ("dram",), ("hbm",))
-            dram_room -= unit.tokens
-
-    # Units come parents first, and a read starts at the tree, so a deeper unit follows in a later plan.
-    on_disk = {unit.hash: unit for unit in rank.units if not in_memory(unit)}
-    for unit in on_disk.values():
-        if unit.parent not in on_disk and not unit.locked and value(unit) == HELD_VALUE and unit.tokens <= dram_room:
-            move(unit, ("dram",), ())
-            dram_room -= unit.tokens
     return plan
+
+
+def _tokens(units: Iterable[Unit]) -> int:
+    return sum(unit.tokens for unit in units)
+
+
+def _paths_to_read(only_on_disk: list[Unit], programs: list[str]) -> Iterator[list[Unit]]:
+    """A read of a path's last unit brings in all of it, so a path is left out if another read will take a part."""
+    taken = {unit.hash for unit in only_on_disk if unit.locked}
+    for program in programs:
+        path = [unit for unit in only_on_disk if program in unit.programs]
+        if path and taken.isdisjoint(unit.hash for unit in path):
+            taken.update(unit.hash for unit in path)
+            yield path
 
 
 def _least_valuable(

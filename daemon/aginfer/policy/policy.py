@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from aginfer.policy.announcer import Announcer
-from aginfer.policy.gate import Admission, GateDecision, admit_if_warm, decide_gate
+from aginfer.policy.gate import Admission, GateDecision, decide_gate
 from aginfer.policy.migrations import plan_migrations
-from aginfer.policy.ranking import IN_ENGINE_VALUE, in_engine_value, open_value, rank
+from aginfer.policy.needs import needs_of
+from aginfer.policy.ranking import IN_ENGINE_VALUE, disk_pays, in_engine_value, open_value, rank
 from aginfer.policy.settings import PolicySettings
 from aginfer.policy.view import EngineView
 from aginfer.programs.model import Turn
@@ -22,18 +23,24 @@ class Decisions:
 
 
 class Policy:
-    """It remembers only what it has already said, so as not to repeat it."""
+    """It remembers only what it has already said, so as not to repeat it, and which ranks are in a rush."""
 
     def __init__(self, settings: PolicySettings) -> None:
         self.settings = settings
         self._announcer = Announcer()
         self._view: EngineView | None = None
         self._arrivals: set[str] = set()
+        self._rushing_ranks: set[int] = set()
 
     def on_arrival(self, turn: Turn, view: EngineView | None) -> Admission | None:
-        """None leaves the turn held until a pass admits it."""
+        """None leaves the turn held until a pass admits it. With no view the gate is open."""
         self._arrivals.add(turn.program.id)
-        return admit_if_warm(turn, view, self.settings)
+        if view is None:
+            return Admission(turn, "open", turn.prompt_tokens - turn.repeated_tokens)
+        needs = needs_of(turn, view, self.settings)
+        if needs.is_warm and view.home(turn.program).rank not in self._rushing_ranks:
+            return Admission(turn, "warm", needs.computed_tokens)
+        return None
 
     def decide(self, view: EngineView | None, tracker: Tracker, ended: list[str], now: float) -> Decisions:
         arrivals, self._arrivals = self._arrivals, set()
@@ -46,16 +53,22 @@ class Policy:
 
         ranking = rank(view, tracker, self.settings, now)
         gate = decide_gate(view, tracker, ranking, self.settings, now)
+        self._rushing_ranks = gate.rushing_ranks
+        for program in gate.parked:
+            if disk_pays(program.tokens, view.home(program), tracker):
+                ranking.spillable.add(program.id)
         for admission in gate.admissions:
             ranking.values[admission.turn.program.id] = in_engine_value(admission.turn, tracker)
         migrations = []
         # A second plan from one reading would repeat the first.
         if view is not earlier:
             for state in view.state.ranks:
-                migrations += plan_migrations(state, ranking, self.settings.thresholds)
+                migrations += plan_migrations(state, ranking, gate.fetches, self.settings)
         paused = {turn.program.id: None for turn in tracker.held if ranking.values[turn.program.id] < IN_ENGINE_VALUE}
         marks = self._announcer.marks(paused, ended, now)
-        return Decisions(gate, marks, migrations, self._announcer.hints(ranking.values, now))
+        # Where nobody comes back there is nothing to rank, and with 0 the engine keeps to its own ways.
+        values = dict.fromkeys(ranking.values, 0.0) if tracker.is_one_shot else ranking.values
+        return Decisions(gate, marks, migrations, self._announcer.hints(values, now))
 
     def _decide_blind(self, tracker: Tracker, arrivals: set[str], now: float) -> Decisions:
         """The gate opens, and only traffic makes orders. That is how a dead engine matters only if it is needed."""

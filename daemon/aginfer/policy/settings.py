@@ -7,8 +7,8 @@ from aginfer.protocol import DEFAULT_THRESHOLDS, Thresholds
 class PolicySettings:
     max_wait_s: float = 240.0
     thresholds: Thresholds = DEFAULT_THRESHOLDS
-    overrun: float = 0.18
-    """A held turn enters early if its first token would otherwise be later than `max_wait_s` by this share of it."""
+    overrun: float = 0.1
+    """A held turn is due if its first token would otherwise be later than `max_wait_s` by this share of it."""
     fill: float = 0.91
     """The share of HBM and DRAM that the gate hands out. The rest absorbs growth, and KV in transit."""
     yield_after_s: float = 120.0
@@ -21,5 +21,16 @@ class PolicySettings:
     """A turn is warm if this much of what it repeats is cached, and that is at least half of its prompt."""
     small_turn_tokens: int = 8192
     """A turn is not worth holding if it costs no more than a new prompt of this size, or of 1% of memory."""
-    prefill_backlog_s: float = 2.0
+    prefill_backlog_s: float = 3.0
     """Cold turns stop entering while the engine has this much prefill to do, since warm ones queue behind them."""
+    queue_turns: int = 5
+    """Due turns and fetches wait while this many are in the engine's queue, or on their way from disk."""
+
+    # With a disk that pays
+
+    spill_after_s: float = 3.0
+    """An idle program may go to disk if it is not expected for this long."""
+    dram_fill: float = 0.7
+    """It goes when DRAM is fuller than this. The rest takes what arrives during a write, and the copies of HBM."""
+    fetch_turns: int = 2
+    """The reads under way at once."""

@@ -1,6 +1,6 @@
 """HBM and DRAM: what they hold, and what they evict."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from aginfer.simulator.tree import Node, Tree
 
@@ -25,6 +25,8 @@ class Cache:
         self.locked_tokens = 0
         self.written_back_tokens = 0
         """By evictions, which stall the forward stream while they copy."""
+        self.on_backup: Callable[[Node, int], None] | None = None
+        """Told when an eviction or `write_through` has copied a node's first tokens to DRAM."""
         self._uses = 0
         self._scrap: Node | None = None
 
@@ -82,7 +84,7 @@ class Cache:
         spared = max(0, node.doubled - keep)
         node.doubled -= spared
         copied = tokens - spared
-        fits = not copied or (self._write_back and self._clear_dram(copied))
+        fits = not copied or (self._write_back and self.clear_dram(copied))
         if not fits:
             self.drop(node, keep + spared)
             copied = 0
@@ -102,7 +104,10 @@ class Cache:
             if self._would_displace_better(node, tokens):
                 self.drop(node, node.in_hbm - tokens)
             else:
-                self.written_back_tokens += self.demote(node, tokens)
+                end = node.in_hbm
+                if copied := self.demote(node, tokens):
+                    self.written_back_tokens += copied
+                    self._note_backup(node, end)
 
     def _would_displace_better(self, node: Node, tokens: int) -> bool:
         """The plugin does not write unowned KV back into a DRAM that is full of hinted KV."""
@@ -115,20 +120,45 @@ class Cache:
         )
 
     def _write_through(self, node: Node) -> None:
-        if not self._write_back and self._clear_dram(node.in_hbm - node.doubled):
+        if not self._write_back and self.clear_dram(node.in_hbm - node.doubled):
             self.used_dram_tokens += node.in_hbm - node.doubled
             node.doubled = node.in_hbm
+            self._note_backup(node, node.in_hbm)
 
-    def _clear_dram(self, tokens: int) -> bool:
+    def _note_backup(self, node: Node, tokens: int) -> None:
+        if self.on_backup and not any(self._worth(owner)[1] for owner in node.owners):
+            self.on_backup(node, tokens)
+
+    def write_behind(self, tip: Node) -> int:
+        """Copy the unlocked part of a path to DRAM if nothing owned has to go for it. Returns the tokens copied."""
+        nodes = [node for node in tip.lineage() if not node.locks]
+        if sum(node.in_hbm for node in nodes) > self.dram_room_tokens:
+            return 0
+        tokens = sum(node.in_hbm - node.doubled for node in nodes)
+        for node in nodes:
+            node.doubled = 0
+        self.clear_dram(tokens)
+        self.used_dram_tokens += tokens
+        for node in nodes:
+            node.doubled = node.in_hbm
+        return tokens
+
+    @property
+    def dram_room_tokens(self) -> int:
+        """What is free, unowned or a second copy."""
+        spare = sum(node.doubled + (0 if node.owners else node.cached - node.in_hbm) for node in self.tree.nodes)
+        return self.dram_tokens - self.used_dram_tokens + spare
+
+    def clear_dram(self, tokens: int) -> bool:
         limit = self.dram_tokens - tokens
         if self.used_dram_tokens > limit and self._write_back:
-            for node in self.tree.nodes:
-                if node.doubled:
-                    freed = min(node.doubled, self.used_dram_tokens - limit)
-                    node.doubled -= freed
-                    self.used_dram_tokens -= freed
-                    if self.used_dram_tokens <= limit:
-                        break
+            # A copy of what is locked goes first, since any other would spare an eviction its copy.
+            for node in sorted((node for node in self.tree.nodes if node.doubled), key=lambda node: not node.locks):
+                freed = min(node.doubled, self.used_dram_tokens - limit)
+                node.doubled -= freed
+                self.used_dram_tokens -= freed
+                if self.used_dram_tokens <= limit:
+                    break
         if self.used_dram_tokens > limit >= 0:
             for node in self._in_order(n for n in self.tree.nodes if n.cached > n.in_hbm and not n.locks):
                 if (excess := self.used_dram_tokens - limit) <= 0:

@@ -3,18 +3,23 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Literal
 
 from aginfer.protocol import EngineState
 from aginfer.simulator.cache import Cache
 from aginfer.simulator.clock import Clock
+from aginfer.simulator.disk import Disk
 from aginfer.simulator.hardware import Hardware
 from aginfer.simulator.plugin import Plugin
 from aginfer.simulator.request import Request
 from aginfer.simulator.tree import Node
 
 _SWEEP_INTERVAL_S = 2.0
+_MAX_READS = 8
+_GATHER_STEPS = 32
+_GATHER_SHARE = 0.7
 _MATCHED_QUEUE = 128
 """SGLang refreshes the prefixes of no more requests than this, and past it `hrrn` falls back to first-come order."""
 _REFRESH_INTERVAL = 32
@@ -27,6 +32,8 @@ class EngineFlags:
     order: Literal["fcfs", "shortest-prefill-first", "hrrn"] = "fcfs"
     aging_factor: float = 0.0
     never_evicts: bool = False
+    paced: bool = False
+    """While hints are live, the plugin copies ended turns to DRAM and lets decoding come between prefills."""
 
 
 @dataclass(eq=False, slots=True)
@@ -39,6 +46,7 @@ class _Job:
     prefill_tokens: int = 0
     """Still to do."""
     generated_tokens: int = 0
+    reads: int = 0
 
 
 class Engine:
@@ -48,15 +56,18 @@ class Engine:
         self._flags = flags
         hbm_tokens = 2**62 if flags.never_evicts else hardware.hbm_tokens
         self.cache = Cache(hbm_tokens, hardware.dram_tokens, write_back=flags.write_back)
-        self.plugin = Plugin(self.cache)
+        self.disk = Disk(clock, hardware, self.cache)
+        self.plugin = Plugin(self.cache, self.disk)
+        if hardware.disk_tokens:
+            self.cache.on_backup = self.disk.store
         self._inbox: list[Callable[[], None]] = []
         self._queue: list[_Job] = []
         self._chunked: _Job | None = None
         self._running: list[_Job] = []
-        self._prefilled_tokens = 0
+        self._prefilled_tokens = self._decodes_owed = 0
         self._busy = False
         self._sorts = count()
-        self._swept_at = self._tokenizer_free_at = 0.0
+        self._swept_at = self._tokenizer_free_at = self._copied_at = self._gather_until = 0.0
 
     def submit(self, request: Request) -> None:
         now = self._clock.now
@@ -72,12 +83,22 @@ class Engine:
     def state(self) -> EngineState:
         return self.plugin.state(len(self._running), len(self._queue) + (self._chunked is not None))
 
+    @property
+    def _is_paced(self) -> bool:
+        return self._flags.paced and bool(self.cache.standings)
+
     def _enqueue(self, request: Request) -> None:
         tip = self.cache.tree.reach(request.prompt, request.program)
-        for node in tip.lineage():
-            node.requests += 1
+        tip.add_requests(1)
         private_tokens = request.prompt.tokens - tip.end + request.record.output_tokens
-        self._queue.append(_Job(request, tip, self._prefilled_tokens, private_tokens))
+        job = _Job(request, tip, self._prefilled_tokens, private_tokens)
+        if not self._wait_for_disk(job):
+            self._queue.append(job)
+
+    def _wait_for_disk(self, job: _Job) -> bool:
+        job.reads += 1
+        rejoin = partial(self.between_steps, partial(self._queue.append, job))
+        return job.reads <= _MAX_READS and self.disk.read(job.tip, rejoin)
 
     def _step(self) -> None:
         self._busy = True
@@ -91,6 +112,8 @@ class Engine:
     def _prefill(self) -> bool:
         if not self._queue and not self._chunked:
             return False
+        if self._running and (self._decodes_owed > 0 or self._clock.now < self._copied_at):
+            return False
         hardware, cache = self._hardware, self.cache
         self._sort_queue()
         written_before, loaded_tokens = cache.written_back_tokens, 0
@@ -102,6 +125,9 @@ class Engine:
             budget -= batch[0][1]
             self._chunked = job if batch[0][1] < job.prefill_tokens else None
         while self._queue and budget > 0 and self._fits(job := self._queue[0]):
+            if self.disk.readable_tokens(job.tip) and self._wait_for_disk(job):
+                del self._queue[0]
+                continue
             job.prefill_tokens = self._missing_tokens(job)
             if job.prefill_tokens > budget:
                 if self._chunked:
@@ -127,6 +153,10 @@ class Engine:
         # A load runs layer by layer beside the forward pass, but a write-back has to finish before it.
         step_s = max(compute_s, loaded_tokens * hardware.copy_token_s)
         step_s += (cache.written_back_tokens - written_before) * hardware.copy_token_s
+        step_s += max(0.0, self._copied_at - self._clock.now)
+        if self._is_paced:
+            is_full = self._queue and not self._chunked and not self._fits(self._queue[0])
+            self._decodes_owed = _GATHER_STEPS if is_full else 1
         self._clock.after(step_s, lambda: self._end_prefill([job for job, _ in batch if not job.prefill_tokens]))
         return True
 
@@ -180,6 +210,7 @@ class Engine:
 
     def _end_prefill(self, jobs: list[_Job]) -> None:
         self._running += jobs
+        self._gather_until = len(self._running) * _GATHER_SHARE
         for job in jobs:
             job.generated_tokens = 1
             job.request.record.note_token(self._clock.now)
@@ -196,6 +227,9 @@ class Engine:
         now = self._clock.now
         if (quiet_s := self._clock.next_event_at - now) < steps * step_s:
             steps = max(1, math.ceil(quiet_s / step_s))
+        if (deferred := max(self._decodes_owed, math.ceil((self._copied_at - now) / step_s))) > 0:
+            steps = min(steps, deferred)
+        self._decodes_owed = max(0, self._decodes_owed - steps)
 
         def end() -> None:
             for job in self._running:
@@ -211,8 +245,13 @@ class Engine:
         for job in [job for job in self._running if job.generated_tokens >= job.request.record.output_tokens]:
             self._running.remove(job)
             self.cache.unlock(job.tip, job.private_tokens)
-            for node in job.tip.lineage():
-                node.requests -= 1
+            job.tip.add_requests(-1)
+            if self._is_paced:
+                self.disk.offer_up(job.tip)
+                copy_s = self.cache.write_behind(job.tip) * self._hardware.copy_token_s
+                self._copied_at = max(self._copied_at, self._clock.now) + copy_s
             job.request.record.done_s = self._clock.now
             job.request.on_done()
+        if len(self._running) <= self._gather_until:
+            self._decodes_owed = 0
         self._step()

@@ -10,6 +10,7 @@ class Hardware(Struct, frozen=True, kw_only=True):
 
     hbm_tokens: int = 250_000
     dram_tokens: int = 500_000
+    disk_tokens: int = 0
     chunk_tokens: int = 8192
     prefill_base_s: float = 0.02
     prefill_token_s: float = 2.05e-5
@@ -19,6 +20,8 @@ class Hardware(Struct, frozen=True, kw_only=True):
     decode_base_s: float = 0.0055
     decode_context_s: float = 1.9e-8
     copy_token_s: float = 1.2e-6
+    disk_read_token_s: float = 2.6e-5
+    disk_write_token_s: float = 3.8e-5
     control_delay_s: float = 0.005
 
     @property

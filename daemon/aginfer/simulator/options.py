@@ -13,6 +13,7 @@ _STEP = FiniteRange(min=1e-4)
 _HARDWARE: dict[str, tuple[Any, str]] = {
     "hbm_tokens": (click.IntRange(min=1), "KV that the GPU holds."),
     "dram_tokens": (click.IntRange(min=1), "KV that host memory holds."),
+    "disk_tokens": (click.IntRange(min=0), "KV that the disk holds. With 0 there is no disk tier."),
     "chunk_tokens": (click.IntRange(min=64), "The most that one step prefills."),
     "prefill_base_s": (_STEP, "Cost of a prefill step."),
     "prefill_token_s": (SECONDS, "Cost of each token prefilled."),
@@ -22,6 +23,8 @@ _HARDWARE: dict[str, tuple[Any, str]] = {
     "decode_base_s": (_STEP, "Cost of a decode step."),
     "decode_context_s": (SECONDS, "Its cost for each token of context in the batch."),
     "copy_token_s": (SECONDS, "Time to copy a token between HBM and DRAM."),
+    "disk_read_token_s": (SECONDS, "Time to read a token from disk."),
+    "disk_write_token_s": (SECONDS, "Time to write one."),
     "control_delay_s": (SECONDS, "From an event to the policy's pass, and from the pass to the engine."),
 }
 

@@ -1,9 +1,11 @@
 """What the plugin adds to the engine: owners, the state report, hints and migrations."""
 
 from collections.abc import Iterable
+from functools import partial
 
 from aginfer.protocol import PROTOCOL, EngineState, Hint, Mark, Migration, RankState, Tier, TierUsage, Unit
 from aginfer.simulator.cache import Cache
+from aginfer.simulator.disk import Disk
 from aginfer.simulator.tree import Node
 
 _PAGE_TOKENS = 64
@@ -11,10 +13,11 @@ _BYTES_PER_TOKEN = 56 * 1024
 
 
 class Plugin:
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: Cache, disk: Disk) -> None:
         self._cache = cache
+        self._disk = disk
         self._tips: dict[str, Node] = {}
-        self._units: dict[str, Node] = {}
+        self._units: dict[str, tuple[Node, int]] = {}
         self._max_stamp = 0
 
     def claim(self, program: str, tip: Node) -> None:
@@ -31,13 +34,13 @@ class Plugin:
     def sweep(self) -> None:
         """Claims shrink to what is still cached, and empty nodes go."""
         for program, tip in list(self._tips.items()):
-            if not tip.cached and not tip.requests:
-                if last := next((node for node in tip.lineage() if node.cached), None):
+            if not tip.kept and not tip.requests:
+                if last := next((node for node in tip.lineage() if node.kept), None):
                     self.claim(program, last)
                 else:
                     self.release(program)
         tree = self._cache.tree
-        for node in [node for node in tree.nodes if not node.cached or len(node.children) == 1]:
+        for node in [node for node in tree.nodes if not node.kept or len(node.children) == 1]:
             tree.tidy(node)
 
     def put_hints(self, hints: Iterable[Hint]) -> None:
@@ -56,19 +59,34 @@ class Plugin:
                 standings[mark.pid] = int(mark.state == "paused"), standings.get(mark.pid, (0, 0.0))[1]
 
     def migrate(self, migrations: Iterable[Migration]) -> None:
-        """With no disk, the only move is from HBM to DRAM. Its copy runs beside the forward stream."""
-        cache = self._cache
+        """Its copies run beside the forward stream."""
+        cache, disk = self._cache, self._disk
+        busy = set(disk.busy)
         for migration in migrations:
-            node = self._units.get(migration.hash)
-            if node is None or node not in cache.tree.nodes or migration.remove_tiers != ("hbm",):
+            if migration.hash not in self._units:
                 continue
-            stale = _name(node, node.in_hbm) != migration.hash or migration.tokens > node.in_hbm
-            if stale or node.locks or any(child.in_hbm and child.owners for child in node.children.values()):
+            node, end = self._units[migration.hash]
+            if node not in cache.tree.nodes or node.locks or node in busy or _name(node, end) != migration.hash:
                 continue
-            room = cache.dram_tokens - sum(other.cached - other.in_hbm for other in cache.tree.nodes if other.owners)
-            if migration.tokens <= room:
-                self._drop_unowned_below(node)
-                cache.demote(node, migration.tokens)
+            if migration.remove_tiers == ("hbm",):
+                self._demote(node, end, migration.tokens)
+            elif "disk" in migration.add_tiers:
+                start = end - migration.tokens
+                disk.write(node, start, end, partial(self._leave_memory, node, start))
+            elif disk.readable_tokens(node) <= cache.dram_room_tokens:
+                disk.read(node, lambda: None)
+
+    def _demote(self, node: Node, end: int, tokens: int) -> None:
+        is_leaf = not any(child.in_hbm and child.owners for child in node.children.values())
+        if end == node.in_hbm and is_leaf and tokens <= self._cache.dram_room_tokens:
+            self._drop_unowned_below(node)
+            self._cache.demote(node, tokens)
+
+    def _leave_memory(self, node: Node, keep: int) -> None:
+        is_leaf = not any(child.cached and child.owners for child in node.children.values())
+        is_wanted = node.requests > sum(node in other.lineage() for other in self._disk.busy)
+        if is_leaf and not is_wanted and node.in_hbm <= keep and node.stored >= node.cached:
+            self._cache.drop(node, keep)
 
     def _drop_unowned_below(self, node: Node) -> None:
         for child in node.children.values():
@@ -76,7 +94,7 @@ class Plugin:
                 self._cache.drop(child, 0)
 
     def state(self, running: int, queued: int) -> EngineState:
-        cache, units = self._cache, []
+        cache, disk, units = self._cache, self._disk, []
         self._units = {}
         unowned_hbm = unowned_dram = 0
         pending: list[tuple[Node, str | None]] = [(node, None) for node in cache.tree.root.children.values()]
@@ -86,23 +104,32 @@ class Plugin:
                 unowned_dram += node.cached - node.in_hbm + node.doubled
             else:
                 start = 0
-                parts: tuple[tuple[int, tuple[Tier, ...]], ...]
-                parts = (node.doubled, ("hbm", "dram")), (node.in_hbm, ("hbm",)), (node.cached, ("dram",))
-                for end, tiers in parts:
-                    if end > start:
-                        name = _name(node, end)
-                        units.append(Unit(name, parent, end - start, tiers, node.owners, node.locks > 0))
-                        self._units[name], parent, start = node, name, end
+                busy = node.locks > 0 or node in disk.busy
+                for end in sorted({node.doubled, node.in_hbm, node.cached, node.stored} - {0}):
+                    name = _name(node, end)
+                    units.append(Unit(name, parent, end - start, _tiers_at(node, end), node.owners, busy))
+                    self._units[name], parent, start = (node, end), name, end
             for child in node.children.values():
-                if child.cached:
+                if child.kept:
                     pending.append((child, parent))
         usage: dict[Tier, TierUsage] = {
             "hbm": TierUsage(cache.hbm_tokens, cache.used_hbm_tokens, cache.locked_tokens, unowned_hbm),
             "dram": TierUsage(cache.dram_tokens, cache.used_dram_tokens, 0, unowned_dram),
         }
-        ranks = [RankState(0, running, queued, usage, units)]
+        if disk.capacity_tokens:
+            unowned_disk = sum(node.stored for node in cache.tree.nodes if not node.owners)
+            usage["disk"] = TierUsage(disk.capacity_tokens, disk.used_tokens, 0, unowned_disk)
+        ranks = [RankState(0, running, queued, usage, units, disk_read_token_s=disk.read_token_s)]
         return EngineState(PROTOCOL, "simulated", _PAGE_TOKENS, _BYTES_PER_TOKEN, self._max_stamp, [], ranks)
 
 
 def _name(node: Node, tokens: int) -> str:
     return f"{node.id}:{node.start + tokens}"
+
+
+def _tiers_at(node: Node, tokens: int) -> tuple[Tier, ...]:
+    """Those that hold the last of the node's first `tokens`."""
+    in_memory: tuple[Tier, ...] = ("dram",) if tokens <= node.cached else ()
+    if tokens <= node.in_hbm:
+        in_memory = ("hbm", "dram") if tokens <= node.doubled else ("hbm",)
+    return (*in_memory, "disk") if tokens <= node.stored else in_memory

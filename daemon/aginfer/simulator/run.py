@@ -18,8 +18,9 @@ from aginfer.simulator.hardware import Hardware
 from aginfer.simulator.oracle import Oracle, OracleTracker
 from aginfer.simulator.peers import MoriStyle, ThunderStyle
 
+_PATCHED = EngineFlags(paced=True)
 POLICIES = {
-    "aginfer": EngineFlags(),
+    "aginfer": _PATCHED,
     "stock": EngineFlags(write_back=False),
     "write-back": EngineFlags(),
     "tuned-stock": EngineFlags(order="shortest-prefill-first"),
@@ -27,7 +28,7 @@ POLICIES = {
     "hrrn": EngineFlags(order="hrrn"),
     "thunder-style": EngineFlags(),
     "mori-style": EngineFlags(),
-    "oracle": EngineFlags(),
+    "oracle": _PATCHED,
     "unlimited": EngineFlags(never_evicts=True),
 }
 _IDLE_EXPIRY_S = 3600.0

@@ -23,8 +23,11 @@ class Node:
     doubled: int = 0
     """In both HBM and DRAM."""
     used_at: int = 0
+    stored: int = 0
+    """On disk."""
+    stored_at: int = 0
     requests: int = 0
-    """Those in the engine whose path includes it, queued or not."""
+    """Those whose path includes it: in the engine, queued or not, and to the disk."""
     locks: int = 0
     owners: tuple[str, ...] = ()
     children: dict[int, Node] = field(default_factory=dict)
@@ -32,6 +35,15 @@ class Node:
     @property
     def key(self) -> int:
         return self.prompt.block_at(self.start) if self.prompt else -self.id
+
+    @property
+    def kept(self) -> int:
+        """In any tier."""
+        return max(self.cached, self.stored)
+
+    def add_requests(self, count: int) -> None:
+        for node in self.lineage():
+            node.requests += count
 
     def lineage(self) -> Iterator[Node]:
         """The node and its ancestors, without the root."""
@@ -72,16 +84,19 @@ class Tree:
         """Drop the node and its ancestors while nothing needs them, then undo a split that has lost its reason."""
         if node not in self.nodes:
             return
-        while node.parent and not (node.cached or node.requests or node.children or node.owners):
+        while node.parent and not (node.kept or node.requests or node.children or node.owners):
             del node.parent.children[node.key], self.nodes[node]
             node = node.parent
         if node.parent and len(node.children) == 1:
             [child] = node.children.values()
-            if (child.requests, child.owners) == (node.requests, node.owners):
+            has_gap = child.stored and node.stored < node.end - node.start
+            if (child.requests, child.owners) == (node.requests, node.owners) and not has_gap:
                 child.parent, child.start, child.used_at = node.parent, node.start, node.used_at
                 child.cached += node.cached
                 child.in_hbm += node.in_hbm
                 child.doubled += node.doubled
+                child.stored += node.stored
+                child.stored_at = max(child.stored_at, node.stored_at)
                 del self.nodes[node]
                 self._add(child)
 
@@ -94,11 +109,12 @@ class Tree:
     def _split(self, lower: Node, at: int) -> Node:
         size = at - lower.start
         upper = Node(next(self._ids), lower.parent, lower.prompt, lower.start, at)
-        upper.used_at, upper.owners = lower.used_at, lower.owners
+        upper.used_at, upper.stored_at, upper.owners = lower.used_at, lower.stored_at, lower.owners
         upper.requests, upper.locks = lower.requests, lower.locks
         upper.cached, lower.cached = _divide(lower.cached, size)
         upper.in_hbm, lower.in_hbm = _divide(lower.in_hbm, size)
         upper.doubled, lower.doubled = _divide(lower.doubled, size)
+        upper.stored, lower.stored = _divide(lower.stored, size)
         lower.parent, lower.start = self._add(upper), at
         self._add(lower)
         return upper

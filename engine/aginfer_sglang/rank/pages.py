@@ -44,13 +44,23 @@ class Pages:
     def write(self, controller: Any, names: list[str], host_indices: Any) -> bool:
         return all(_for_each(self._writers, _write_page, controller, names, host_indices))
 
-    def read(self, controller: Any, names: list[str], host_indices: Any, *, is_migration: bool) -> int:
+    def read(self, controller: Any, names: list[str], host_indices: Any) -> int:
         """Returns how many pages came before the first that failed."""
         started = time.monotonic()
-        results = _for_each(self._readers, partial(_read_page, is_spare=is_migration), controller, names, host_indices)
+        results = _for_each(self._readers, _read_page, controller, names, host_indices)
         self._read_s = self._read_s * _PACE_DECAY + time.monotonic() - started
         self._read_tokens = self._read_tokens * _PACE_DECAY + len(host_indices)
         return [*results, False].index(False)
+
+    def offer_up(self, store: Any, names: list[str]) -> None:
+        """Make these the first pages that the store evicts. Its lock may be held for long, so this does not wait."""
+
+        def move_to_front() -> None:
+            with store._evictor._lock:
+                for stem in filter(store._evictor._lru.__contains__, map(store._get_suffixed_key, names)):
+                    store._evictor._lru.move_to_end(stem, last=False)
+
+        self._writers.submit(move_to_front)
 
 
 def _for_each(
@@ -91,8 +101,7 @@ def _write_page(store: Any, stem: str, page: Page) -> bool:
     return True
 
 
-def _read_page(store: Any, stem: str, page: Page, *, is_spare: bool) -> bool:
-    """A spare page is the first that the store evicts: the daemon will have it written again before it needs it."""
+def _read_page(store: Any, stem: str, page: Page) -> bool:
     path, evictor, checksum = _path(store, f"{stem}.bin"), store._evictor, bytearray(_CHECKSUM_BYTES)
     try:
         with open(path, "rb", buffering=0) as file:
@@ -104,9 +113,6 @@ def _read_page(store: Any, stem: str, page: Page, *, is_spare: bool) -> bool:
         erase_page(store, stem)
         return False
     evictor.touch(stem, path)
-    if is_spare:
-        with evictor._lock, contextlib.suppress(KeyError):
-            evictor._lru.move_to_end(stem, last=False)
     return True
 
 

@@ -7,6 +7,7 @@ from aginfer_sglang.messages import program_of
 from aginfer_sglang.rank.cache import OwnedCache
 from aginfer_sglang.rank.ledger import Node, lineage
 from aginfer_sglang.rank.mover import is_moving
+from aginfer_sglang.rank.pages import Pages
 from aginfer_sglang.rank.tiers import is_pinned
 
 _ROOMY_HBM_SHARE = 0.5
@@ -14,6 +15,14 @@ _ROOMY_HBM_SHARE = 0.5
 
 
 class WriteBackCache(OwnedCache):
+    def __init__(self, params: Any) -> None:
+        self.pages = Pages()
+        super().__init__(params)
+
+    @property
+    def disk_read_token_s(self) -> float:  # type: ignore[override]
+        return self.pages.read_token_s
+
     def reset(self) -> None:
         super().reset()
         self._finished_tips: list[Node] = []
@@ -29,11 +38,14 @@ class WriteBackCache(OwnedCache):
     def check_hicache_events(self) -> None:
         super().check_hicache_events()
         while self._finished_tips:
-            self._write_behind(self._finished_tips.pop())
+            tip = self._finished_tips.pop()
+            if tip.tag.in_tree:
+                self._offer_up_disk_copy(tip)
+                self._write_behind(tip)
 
     def _write_behind(self, tip: Node) -> None:
         tiers = self.tiers
-        if not tip.tag.in_tree or tiers.free_hbm_tokens > _ROOMY_HBM_SHARE * tiers.hbm_capacity_tokens:
+        if tiers.free_hbm_tokens > _ROOMY_HBM_SHARE * tiers.hbm_capacity_tokens:
             return
         path = [node for node in takewhile(lambda node: not is_pinned(node), lineage(tip)) if not node.evicted]
         if any(is_moving(node) or node.write_through_pending_id is not None for node in path):
@@ -58,6 +70,13 @@ class WriteBackCache(OwnedCache):
         claims = self.tree_core.node_by_id(node_id).tag.claims
         if not (self._is_landing and any(self._is_valued(claim.program) for claim in claims)):
             super().write_backup_storage(node_id)
+
+    def _offer_up_disk_copy(self, tip: Node) -> None:
+        """A program that has come back no longer depends on its pages, and those that are still away do."""
+        own = [node for node in lineage(tip) if node.tag.on_disk and len(node.tag.claims) == 1]
+        if own and self.enable_storage:
+            names = [name for node in reversed(own) for name in node.hash_value]
+            self.pages.offer_up(self.cache_controller.storage_backend, names)
 
     def _is_valued(self, program: str | None) -> bool:
         standing = self.tree_core.eviction_strategy.standings.get(program or "")

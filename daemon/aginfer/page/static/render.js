@@ -6,6 +6,8 @@ const OBSTACLES = {
   no_room: "HBM and DRAM have no room for it",
   hbm_locked: "running requests lock HBM",
   prefill_backlog: "the engine is busy with prefill",
+  disk_read: "its KV is coming from disk",
+  rush: "older requests are due",
 };
 
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 }).format;

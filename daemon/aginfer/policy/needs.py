@@ -1,0 +1,34 @@
+"""What a turn that has not entered would ask of the engine. All of it takes constant time."""
+
+from dataclasses import dataclass
+
+from aginfer.policy.settings import PolicySettings
+from aginfer.policy.view import EngineView, memory_tokens
+from aginfer.programs.model import Turn
+from aginfer.programs.prefill import relative_work
+
+_SHORTEST_READ_TOKENS = 256
+"""SGLang declines to read less."""
+
+
+@dataclass(frozen=True, slots=True)
+class Needs:
+    missing_tokens: int
+    """Those of its prompt that are not in HBM or DRAM."""
+    stored_tokens: int
+    """Those of the missing that are on disk."""
+    is_warm: bool
+
+    @property
+    def computed_tokens(self) -> int:
+        return self.missing_tokens - self.stored_tokens
+
+
+def needs_of(turn: Turn, view: EngineView, settings: PolicySettings) -> Needs:
+    program, tokens = turn.program, turn.prompt_tokens
+    cached = min(turn.repeated_tokens, view.cached_tokens(program))
+    stored = min(turn.repeated_tokens, view.kept_tokens(program)) - cached
+    small_tokens = min(settings.small_turn_tokens, memory_tokens(view.home(program)) // 100)
+    is_warm = cached >= max(settings.warm_share * turn.repeated_tokens, tokens / 2)
+    is_warm = is_warm or relative_work(cached, tokens) <= relative_work(0, small_tokens)
+    return Needs(tokens - cached, stored if stored >= _SHORTEST_READ_TOKENS else 0, is_warm)

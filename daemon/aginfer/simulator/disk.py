@@ -1,0 +1,105 @@
+"""The disk tier: a capped store behind DRAM, whose reads and writes take turns and no GPU time."""
+
+from collections.abc import Callable
+from itertools import count
+
+from aginfer.simulator.cache import Cache
+from aginfer.simulator.clock import Clock
+from aginfer.simulator.hardware import Hardware
+from aginfer.simulator.tree import Node
+
+_SHORTEST_READ_TOKENS = 256
+_SWEPT_SHARE = 0.99
+"""A store that is full evicts down to this share of its cap."""
+
+
+class Disk:
+    def __init__(self, clock: Clock, hardware: Hardware, cache: Cache) -> None:
+        self._clock = clock
+        self._hardware = hardware
+        self._cache = cache
+        self._uses = count(1)
+        self._free_at = 0.0
+        self.capacity_tokens = hardware.disk_tokens
+        self.read_token_s = 0.0
+        self.busy: list[Node] = []
+        """The last node of each read or write in flight."""
+
+    @property
+    def used_tokens(self) -> int:
+        return sum(node.stored for node in self._cache.tree.nodes)
+
+    def store(self, node: Node, tokens: int) -> None:
+        """The node's first `tokens` are on disk from now on."""
+        node.stored, node.stored_at = max(node.stored, tokens), next(self._uses)
+        if (used := self.used_tokens) > self.capacity_tokens:
+            stored = (other for other in self._cache.tree.nodes if other.stored)
+            for victim in sorted(stored, key=lambda other: other.stored_at):
+                if used <= self.capacity_tokens * _SWEPT_SHARE:
+                    break
+                used, victim.stored = used - victim.stored, 0
+
+    def write(self, node: Node, start: int, end: int, then: Callable[[], None]) -> None:
+        """Pages that are there already cost nothing."""
+        last = node.start + end
+
+        def finish() -> None:
+            self.store(node, min(last - node.start, node.cached))
+            then()
+
+        self._transfer(node, max(0, end - max(start, node.stored)) * self._hardware.disk_write_token_s, finish)
+
+    def offer_up(self, tip: Node) -> None:
+        """Make what the path's owner has to itself the first to be evicted."""
+        for node in tip.lineage():
+            if len(node.owners) == 1:
+                node.stored_at = 0
+
+    def readable_tokens(self, tip: Node) -> int:
+        """Those that a read would add to the path's prefix in memory."""
+        tokens = sum(node.stored - node.cached for node in _readable(tip)) if self.capacity_tokens else 0
+        return tokens if tokens >= _SHORTEST_READ_TOKENS else 0
+
+    def read(self, tip: Node, then: Callable[[], None]) -> bool:
+        """Returns whether it began. The room in DRAM is taken from the start."""
+        cache, tokens = self._cache, self.readable_tokens(tip)
+        if not tokens or not cache.clear_dram(tokens):
+            return False
+        cache.used_dram_tokens += tokens
+
+        def end() -> None:
+            cache.used_dram_tokens -= tokens
+            self.read_token_s = self._hardware.disk_read_token_s
+            # The tree may have changed meanwhile.
+            if self.readable_tokens(tip) <= tokens:
+                for node in _readable(tip):
+                    cache.used_dram_tokens += node.stored - node.cached
+                    node.cached = node.stored
+                    node.stored_at = next(self._uses)
+                cache.touch(tip)
+            then()
+
+        self._transfer(tip, tokens * self._hardware.disk_read_token_s, end)
+        return True
+
+    def _transfer(self, tip: Node, seconds: float, then: Callable[[], None]) -> None:
+        self.busy.append(tip)
+        tip.add_requests(1)
+
+        def end() -> None:
+            self.busy.remove(tip)
+            tip.add_requests(-1)
+            then()
+
+        self._free_at = max(self._free_at, self._clock.now) + seconds
+        self._clock.after(self._free_at - self._clock.now, end)
+
+
+def _readable(tip: Node) -> list[Node]:
+    nodes = []
+    for node in tip.path():
+        if node.stored > node.cached:
+            nodes.append(node)
+        if node.kept < node.end - node.start:
+            break
+    return nodes

@@ -1,0 +1,68 @@
+"""With a disk, the programs that memory cannot hold go there while they are idle, and come back as hits."""
+
+import asyncio
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from harness.clients import tokens
+from harness.daemons import stack
+from harness.engines import HBM_TOKENS, shared_engine
+from harness.overload import busy
+from harness.stages import main, until
+
+SIZE = HBM_TOKENS // 8
+
+
+async def stage_an_ended_turn_is_copied_to_dram_and_no_further():
+    async with shared_engine().client() as engine:
+        await engine.hint({"valued": 1})
+        await engine.turn("filler", tokens(HBM_TOKENS // 2))
+        prompt = tokens(SIZE + 3)
+        answer = await engine.turn("valued", prompt)
+        await engine.turn("unhinted", tokens(SIZE + 3))
+        await engine.settled()
+        assert [unit["tiers"] for unit in await engine.units("valued")] == [["hbm", "dram"]]
+        assert [unit["tiers"] for unit in await engine.units("unhinted")] == [["hbm"]]
+
+        await engine.move("valued", [], ["hbm"])
+        await engine.move("unhinted", ["dram"], ["hbm"])
+        assert [unit["tiers"] for unit in await engine.units("valued")] == [["dram"]]
+        assert [unit["tiers"] for unit in await engine.units("unhinted")] == [["dram", "disk"]]
+        again = await engine.turn("valued", prompt)
+        assert again.hits == {"dram": SIZE} and again.same_as(answer)
+
+
+async def stage_more_programs_than_memory_holds_all_return_to_a_hit():
+    prompts = {f"p{number}": tokens(SIZE + 3) for number in range(30)}
+    async with stack(shared_engine()) as (daemon, engine), busy(daemon):
+
+        async def has_room():
+            in_dram = [unit for unit in await engine.units() if "dram" in unit["tiers"] and "hbm" not in unit["tiers"]]
+            return sum(unit["tokens"] for unit in in_dram) <= 2 * HBM_TOKENS - 3 * SIZE
+
+        async def serve(names):
+            served = await asyncio.gather(*(daemon.turn(name, prompts[name]) for name in names))
+            await until(has_room, "the daemon has made room in DRAM")
+            return dict(zip(names, served, strict=True))
+
+        names, first, again = list(prompts), {}, {}
+        pairs = list(zip(names[::2], names[1::2], strict=True))
+        for pair in pairs:
+            first |= await serve(pair)
+        on_disk = [name for name in names if not await engine.resident(name)]
+        assert len(on_disk) >= 6, "memory holds 24"
+        for pair in pairs:
+            again |= await serve(pair)
+        assert all(again[name].same_as(first[name]) for name in names)
+        assert {name: again[name].cached for name in names} == dict.fromkeys(names, SIZE)
+        # One that the daemon had read while it was held is, to the engine, a hit in memory.
+        assert any(again[name].hits == {"dram": SIZE} for name in on_disk)
+        token_s = (await engine.state())["ranks"][0]["disk_read_token_s"]
+        assert token_s > 0
+        return f"{len(on_disk)} of {len(names)} were on disk, read at {1 / token_s:,.0f} tokens a second"
+
+
+if __name__ == "__main__":
+    main(globals())
