@@ -78,7 +78,7 @@ def test_a_reply_without_usage_is_recorded_as_an_estimate(path):
 
 
 @pytest.mark.parametrize("whole_lines", [0, 1])
-@pytest.mark.parametrize("padding", [b"", b"\0" * 40])
+@pytest.mark.parametrize("padding", [b"", b"\0" * 40], ids=["bare", "zeros"])
 def test_a_line_cut_anywhere_loses_only_itself(path, whole_lines, padding):
     record(path, served("p", SYSTEM))
     line = path.read_bytes()

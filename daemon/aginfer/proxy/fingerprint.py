@@ -28,9 +28,7 @@ def prompt_bytes(fields: RequestFields) -> bytes:
     prompt = b"".join(part for part in (*parts, last) if len(part) != 4 or bytes(part) != b"null")
     if b'"cache_control"' in prompt:
         prompt = _without_cache_marks(prompt)
-    if b"base64" in prompt:
-        prompt = _ATTACHMENT.sub(_stand_in, prompt)
-    return prompt.rstrip(_CLOSERS)
+    return _ATTACHMENT.sub(_stand_in, prompt).rstrip(_CLOSERS)
 
 
 def _without_cache_marks(prompt: bytes) -> bytes:
