@@ -106,6 +106,26 @@ async def stage_refusals_lose_nothing():
         assert await reason((await engine.units("a"))[0], DROP, epoch=epoch) == "stale"
 
 
+async def stage_queued_request_keeps_its_kv():
+    async with shared_engine().client() as engine:
+        await engine.turn("a", prompt := tokens(323))
+        most = (await engine.tier("hbm"))["capacity_tokens"] * 3 // 4
+
+        async def has(what):
+            return (await engine.state())["ranks"][0][what]
+
+        # Each reserves most of HBM for its reply, so the second must wait for the first.
+        turns = [asyncio.create_task(engine.turn("b", tokens(8), most))]
+        await until(lambda: has("running"), "the first request runs")
+        turns.append(asyncio.create_task(engine.turn("a", prompt, most)))
+        await until(lambda: has("queued"), "the second is queued")
+        (unit,) = await engine.units("a")
+        assert not unit["locked"]
+        assert [skip["reason"] for skip in (await engine.migrate((unit, *DROP)))["skipped"]] == ["locked"]
+        for turn in turns:
+            turn.cancel()
+
+
 async def stage_full_tiers_refuse():
     async with shared_engine(disk=False).client() as engine:
         size = (await engine.tier("hbm"))["capacity_tokens"] // 4

@@ -92,8 +92,9 @@ async def stage_dead_kv_does_not_push_out_live_kv():
         for name in parked:
             await engine.turn(name, tokens(SIZE + 3))
             await engine.move(name, ["dram"], ["hbm"])
-        for _ in range(8):
-            await engine.turn(None, tokens(SIZE))
+        # DRAM has one page to spare, and a scrap of dead KV in it must not open the way for more.
+        for size in (19, *[SIZE] * 8):
+            await engine.turn(None, tokens(size))
         assert [await engine.resident(name) for name in parked] == [SIZE] * 8
 
 

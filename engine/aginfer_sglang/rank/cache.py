@@ -3,6 +3,8 @@
 import time
 import zlib
 from collections import Counter
+from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
 from aginfer.protocol import Tier
 from aginfer_sglang.messages import program_of
-from aginfer_sglang.rank.ledger import Ledger, Node, Tag, span
+from aginfer_sglang.rank.ledger import Ledger, Node, Tag, lineage, span
 from aginfer_sglang.rank.mover import Mover
 from aginfer_sglang.rank.order import HintedOrder
 from aginfer_sglang.rank.runs import owned_runs
@@ -22,6 +24,10 @@ from aginfer_sglang.rank.windows import OwnedWindows, window_in_dram
 
 _POLL_INTERVAL_S = 0.001
 _MAX_POLLS = 30_000
+
+
+def _unowned_branch(leaf: Node) -> Iterator[Node]:
+    return takewhile(lambda node: node is leaf or (not node.tag.claims and len(node.children) == 1), lineage(leaf))
 
 
 class OwnedTreeCore(UnifiedTreeCore):
@@ -97,7 +103,6 @@ class OwnedTreeCore(UnifiedTreeCore):
 
 class OwnedCache(UnifiedRadixCache):
     tree_core: OwnedTreeCore
-    disk_read_token_s = 0.0
 
     def __init__(self, params: Any) -> None:
         self.generation = 0
@@ -107,12 +112,18 @@ class OwnedCache(UnifiedRadixCache):
         params.component_registry_override = (params.component_registry_override or {}) | {TREE_WINDOW: OwnedWindows}
         super().__init__(params)
 
+    @property
+    def disk_read_token_s(self) -> float:
+        return 0.0
+
     def reset(self) -> None:
         super().reset()
         self.generation += 1
         windows = self.tree_core.windows
         self.tiers = WindowTiers(self, windows) if windows else Tiers(self)
-        self.mover = Mover(self.tiers, self.tree_core.ledger)
+        self.mover = Mover(
+            self.tiers, self.tree_core.ledger, lambda: self.tree_core.eviction_strategy.queued_programs()
+        )
 
     def finish_transfers(self) -> None:
         """The limit is a count and not a time, so that all ranks stop at the same poll."""
@@ -166,11 +177,16 @@ class OwnedCache(UnifiedRadixCache):
         )
 
     def would_displace_owned(self, node: Node) -> bool:
-        return (
-            not node.backuped
-            and self.tiers.free_dram_tokens < len(node.key)
-            and all(leaf.tag.claims for leaf in self.tree_core.evictable_host_leaves)
-        )
+        """The unowned nodes above count too, since they follow this one in a batch that cannot drop them."""
+        if node.backuped:
+            return False
+        short = sum(len(each.key) for each in _unowned_branch(node) if not each.backuped) - self.tiers.free_dram_tokens
+        for leaf in self.tree_core.evictable_host_leaves:
+            if short <= 0:
+                break
+            if not leaf.tag.claims:
+                short -= sum(len(each.key) for each in _unowned_branch(leaf) if each.evicted)
+        return short > 0
 
     def _finish_backup_ack(
         self, operation: Any, *, requested_tokens: int | None, agreed_tokens: int, **kw: Any

@@ -4,7 +4,7 @@ The tree changes during a yield, so a job looks again after each one, and frees 
 that its copy exists.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
 
@@ -38,9 +38,10 @@ def is_moving(node: Node) -> bool:
 
 
 class Mover:
-    def __init__(self, tiers: Tiers, ledger: Ledger) -> None:
+    def __init__(self, tiers: Tiers, ledger: Ledger, queued_programs: Callable[[], set[str | None]]) -> None:
         self._tiers = tiers
         self._ledger = ledger
+        self._queued_programs = queued_programs
         self._jobs: list[Job] = []
         self._failures: list[ApplyFailedEvent] = []
 
@@ -190,11 +191,17 @@ class Mover:
         children = (child for node in nodes for child in (*node.children.values(), *node.tag.ghosts.values()))
         return [child for child in children if child not in inside]
 
+    def _is_awaited(self, job: Job) -> bool:
+        """Whether this would take KV out of memory from under a request in the queue, which holds no lock yet."""
+        if not any(tier != "disk" and tier in job.action.remove_tiers for tier in tiers_of(job.last)):
+            return False
+        return not self._queued_programs().isdisjoint(claim.program for claim in job.last.tag.claims)
+
     def _check_removable(self, job: Job) -> list[Node]:
         """Refuse unless the unit can go. Returns the unowned nodes that must go first, leaves first."""
         if "hbm" in job.target:
             return []
-        if self._tiers.is_pinned_by_request(job.nodes[-1]):
+        if self._tiers.is_pinned_by_request(job.nodes[-1]) or self._is_awaited(job):
             raise _Refused("locked")
         unowned, pending = [], self._branches(job)
         while pending:
