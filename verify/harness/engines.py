@@ -13,6 +13,8 @@ from harness.models import random_model
 from harness.processes import AGINFER, Process, free_port, scratch
 
 HBM_TOKENS = 4096
+NO_DISK = {"AGINFER_DISK_GB": "0"}
+SMALL_WINDOW_POOL = "--max-total-tokens", 8192, "--swa-full-tokens-ratio", 0.1875, "--chunked-prefill-size", 512
 AUDITS = {"SGLANG_ENABLE_TREE_CACHE_SANITY_CHECK": "1"}
 """With this an engine checks its tree, both pools and the ledger whenever it idles, and dies of any fault."""
 
@@ -58,11 +60,25 @@ def own_engine(*flags, **options):
 
 
 _shared = {}
+_stand_ins = []
+
+
+@contextlib.contextmanager
+def in_place_of_shared(*flags, **options):
+    """Run other harnesses' stages on another shape of engine."""
+    with own_engine(*flags, **options) as engine:
+        _stand_ins.append(engine)
+        try:
+            yield engine
+        finally:
+            _stand_ins.pop()
 
 
 def shared_engine(*, disk=True):
+    if _stand_ins:
+        return _stand_ins[-1]
     if url := os.environ.get("VERIFY_ENGINE_URL"):
         return Engine(url, int(os.environ["VERIFY_DAEMON_PORT"]))
     if disk not in _shared or not _shared[disk].process.alive:
-        _shared[disk] = start_engine(env={} if disk else {"AGINFER_DISK_GB": "0"})
+        _shared[disk] = start_engine(env={} if disk else NO_DISK)
     return _shared[disk]

@@ -1,6 +1,7 @@
 """Small random models, whose answers change with any change to their KV."""
 
 import functools
+import json
 import os
 import sys
 
@@ -8,9 +9,25 @@ from harness.processes import Process, scratch
 
 TOKENIZER = os.environ.get("VERIFY_TOKENIZER", "HuggingFaceTB/SmolLM2-135M-Instruct")
 _SMALL = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+WINDOW_TOKENS = 128
+_SLIDING = {
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": WINDOW_TOKENS,
+    "initializer_range": 0.15,
+}
+# SGLang's OLMo 3 uses this whatever the configuration says.
+_ROPE = {"rope_type": "default", "rope_theta": 10000.0}
+_EXPERTS = {"num_attention_heads": 16, "num_key_value_heads": 8, "num_local_experts": 4, "num_experts_per_tok": 2}
 _SHAPES = {
     "llama": _SMALL | {"model_type": "llama", "num_key_value_heads": 2, "initializer_range": 0.3},
     "gpt_neox": _SMALL | {"model_type": "gpt_neox", "initializer_range": 0.3},
+    "olmo3": _SLIDING | {"model_type": "olmo3", "rope_parameters": dict.fromkeys(_SLIDING["layer_types"], _ROPE)},
+    "gpt_oss": _SLIDING | _EXPERTS | {"model_type": "gpt_oss", "head_dim": 64, "dtype": "bfloat16"},
     # As much KV a token as a 7B model has, so that copies on a GPU take real time.
     "wide_kv": {
         "model_type": "qwen2",
@@ -31,6 +48,15 @@ def random_model(shape="llama", seed=0):
     here = os.path.dirname(os.path.dirname(__file__))
     with Process([sys.executable, "-m", "harness.models", shape, seed, folder], cwd=here) as process:
         assert process.popen.wait() == 0
+    return folder
+
+
+def configuration_only(model_type, architecture, **fields):
+    """A model with no weights, so that whatever is said of it is said before they load."""
+    folder = scratch()
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": model_type, "architectures": [architecture]} | fields)
+    )
     return folder
 
 

@@ -1,19 +1,30 @@
 """Other shapes of engine. Each stage starts its own, so pytest runs them only when VERIFY_ALL_ENGINES is set."""
 
 import os
+import runpy
 import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from harness.clients import tokens
-from harness.engines import HBM_TOKENS, own_engine
+from harness.daemons import stack
+from harness.engines import HBM_TOKENS, NO_DISK, SMALL_WINDOW_POOL, in_place_of_shared, own_engine
 from harness.models import random_model
-from harness.round_trip import DOWN, fuzz, through_disk, through_dram
-from harness.stages import main
+from harness.round_trip import DOWN, check_accounts, fuzz, through_disk, through_dram
+from harness.stages import main, until
 
 __test__ = bool(os.environ.get("VERIFY_ALL_ENGINES"))
 A_CORE_A_RANK = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+WITHOUT_DISK = "dram", "dram_with_shared_prompt", "request_during_promotion", "drop", "refusals_lose_nothing"
+
+
+async def run_stages(harness, *names):
+    """Those named, or all. Returns their findings."""
+    found = runpy.run_path(str(Path(__file__).parents[1] / harness))
+    stages = [f"stage_{name}" for name in names] or [name for name in found if name.startswith("stage_")]
+    assert stages
+    return "; ".join(filter(None, [await found[name]() for name in stages]))
 
 
 async def stage_gpt_neox():
@@ -23,32 +34,92 @@ async def stage_gpt_neox():
                 await round_trip(engine, system_tokens=320)
 
 
+async def check_against_transformers(engine, model):
+    """The round trips compare an engine with itself, so they would pass on attention that was always wrong."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    answer = await engine.turn("a", prompt := tokens(1300))
+    logits = AutoModelForCausalLM.from_pretrained(model)(torch.tensor([prompt + answer.ids[:-1]]), logits_to_keep=6)[0]
+    expected = logits[0].log_softmax(-1)[range(6), answer.ids]
+    assert torch.allclose(torch.tensor(answer.logprobs), expected, atol=2e-3), (answer.logprobs, expected)
+
+
+async def stage_sliding_window():
+    with in_place_of_shared(model=random_model("olmo3"), env=NO_DISK) as own:
+        async with own.client() as engine:
+            await check_against_transformers(engine, random_model("olmo3"))
+        await run_stages("t02_migrations/verify.py", *WITHOUT_DISK, "state_grows_with_programs_not_turns")
+        await run_stages("t03_hints/verify.py")
+        await run_stages("t04_pressure/verify.py", "daemon_migrates_down_to_theta_lo")
+        return await run_stages("t06_fuzz/verify.py", "two_tiers")
+
+
+async def stage_sliding_window_with_small_pools():
+    with in_place_of_shared(*SMALL_WINDOW_POOL, model=random_model("olmo3"), env=NO_DISK):
+        await run_stages("t21_engines/windows.py")
+        return await run_stages("t06_fuzz/verify.py", "two_tiers")
+
+
+# In these an audited engine compares its ranks' units at every report, and exits if they differ.
+
+
 async def stage_tensor_parallel():
-    """Ranks that disagreed would give a wrong answer, hang in a collective, or fail SGLang's own cross-check."""
-    with own_engine("--tp-size", 2, env=A_CORE_A_RANK) as own:
-        async with own.client() as engine:
-            await through_disk(engine, system_tokens=320)
-        async with own.client() as engine:
-            await engine.turn("favourite", prompt := tokens(HBM_TOKENS // 4 + 3))
-            await engine.hint({"favourite": 5}, ttl_s=600)
-            for _ in range(6):
-                await engine.turn("crowd", tokens(HBM_TOKENS // 4))
-            assert (await engine.turn("favourite", prompt)).hits == {"hbm": HBM_TOKENS // 4}
-        async with own.client() as engine:
-            return str(await fuzz(engine, seed=0, steps=300))
+    with in_place_of_shared("--tp-size", 2, env=A_CORE_A_RANK):
+        await run_stages("t02_migrations/verify.py", "disk_with_shared_prompt", "queued_request_keeps_its_kv")
+        return await run_stages("t06_fuzz/verify.py", "three_tiers")
+
+
+async def stage_tensor_parallel_without_disk():
+    with in_place_of_shared("--tp-size", 2, env=A_CORE_A_RANK | NO_DISK):
+        await run_stages("t03_hints/verify.py")
+        return await run_stages("t06_fuzz/verify.py", "two_tiers")
+
+
+async def ranks_of(engine, program):
+    return {unit["rank"] for unit in await engine.units(program)}
+
+
+async def check_orders_go_by_rank(engine):
+    """One prompt on both ranks has one hash, so only `rank` can tell an order's target."""
+    prompt = tokens(323)
+    answers = {name: await engine.turn(name, prompt) for name in "ab"}
+    a, b = await engine.units()
+    assert (a["rank"], a["programs"], b["rank"], b["programs"]) == (0, ["a"], 1, ["b"]) and a["hash"] == b["hash"]
+    await engine.move("b", *DOWN)
+    assert [unit["tiers"] for unit in await engine.units()] == [["hbm"], ["dram"]]
+    for name, tier in (("b", "dram"), ("b", "hbm"), ("a", "hbm"), ("a", "hbm")):
+        again = await engine.turn(name, prompt)
+        assert again.hits == {tier: 320} and again.same_as(answers[name])
+
+
+async def check_daemon_relieves_the_full_rank(daemon, engine):
+    """New programs alternate between the ranks, so the large ones all land on rank 1."""
+    prompts = {f"p{number}": tokens((HBM_TOKENS // 16 if number % 2 else 32) + 3) for number in range(30)}
+    answers = {name: await daemon.turn(name, prompt) for name, prompt in prompts.items()}
+
+    async def relieved():
+        hbm = (await engine.state())["ranks"][1]["tiers"]["hbm"]
+        return hbm["used_tokens"] - hbm["unowned_tokens"] <= 0.8 * HBM_TOKENS
+
+    await until(relieved, "rank 1 is down to theta_lo")
+    await until(lambda: daemon.metric("migrations_total", outcome="applied"), "the daemon has counted its orders")
+    assert {unit["rank"] for unit in await engine.units() if "hbm" not in unit["tiers"]} == {1}
+    for number, (name, prompt) in reversed(list(enumerate(prompts.items()))):
+        again = await daemon.turn(name, prompt)
+        assert again.cached == len(prompt) - 3 and again.same_as(answers[name])
+        assert await ranks_of(engine, name) == {number % 2}
+    check_accounts(await daemon.call("GET", "/aginfer/state"))
 
 
 async def stage_data_parallel():
-    with own_engine("--dp-size", 2, env=A_CORE_A_RANK) as own:
+    with own_engine("--dp-size", 2, env=A_CORE_A_RANK | NO_DISK) as own:
         async with own.client() as engine:
-            prompts = {name: tokens(323) for name in "abcd"}
-            answers = {name: await engine.turn(name, prompt) for name, prompt in prompts.items()}
-            ranks = {name: [unit["rank"] for unit in await engine.units(name)] for name in prompts}
-            assert ranks == {"a": [0], "b": [1], "c": [0], "d": [1]}
-            await engine.move("b", *DOWN)
-            for name in "bdca":
-                again = await engine.turn(name, prompts[name])
-                assert again.hits == {"dram" if name == "b" else "hbm": 320} and again.same_as(answers[name])
+            await check_orders_go_by_rank(engine)
+        async with stack(own) as (daemon, engine):
+            await check_daemon_relieves_the_full_rank(daemon, engine)
+        async with own.client() as engine:
+            return str(await fuzz(engine, seed=0, steps=300))
 
 
 if __name__ == "__main__":
