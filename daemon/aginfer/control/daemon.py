@@ -53,6 +53,14 @@ class _Server(uvicorn.Server):
         yield
 
 
+def _tune_memory() -> None:
+    # Otherwise each full collection walks every imported module, while all the streams wait.
+    gc.freeze()
+    # glibc keeps freed memory up to twice the largest block that it has unmapped: see mallopt(3). Otherwise it returns
+    # each large body's buffers to the kernel, and the next body faults them in again.
+    bytes(16 << 20)
+
+
 class Daemon:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -98,8 +106,7 @@ class Daemon:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALL_S * 1000)
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stop, 0, self._settings.drain_s)
-        # Otherwise each full collection walks every imported module, while all the streams wait.
-        gc.freeze()
+        _tune_memory()
         with self._recorder or contextlib.nullcontext():
             await self._serve(listener)
         return self._status

@@ -22,6 +22,8 @@ Verdict = Literal["admitted", "draining", "aborted"]
 _LONGEST_SLEEP_S = 0.5
 _GATHER_S = 0.02
 """An event that can release no turn waits this long for its pass, which then delays no relay and serves many."""
+_HEAD_START_S = 0.005
+"""Sending an order takes longer than relaying a turn, so the turns that a pass admits go first."""
 _REST_FACTOR = 9
 """The loop rests this many times as long as a pass took, so that relaying keeps nine tenths of the core."""
 
@@ -75,7 +77,7 @@ class ControlLoop:
             self._queue.put_hints(decisions.hints, now)
             if view is not None:
                 self._queue.put_migrations(view.state.epoch, decisions.migrations, now)
-            self._sender.wake()
+            asyncio.get_running_loop().call_later(_HEAD_START_S, self._sender.wake)
         return decisions.gate.next_deadline
 
     def _view(self, now: float) -> EngineView | None:
