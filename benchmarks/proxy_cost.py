@@ -1,100 +1,140 @@
-"""What the proxy costs, against a fake engine on loopback, and why its client is aiohttp and not httpx."""
+"""What the proxy costs, beside no proxy and SGLang's gateway. It prints the table in docs/proxy-cost.md.
 
+The proxy under test has one core to itself. The client and a fake engine share another.
+"""
+
+import argparse
 import asyncio
-import json
-import statistics
+import contextlib
+import gc
+import os
 import sys
 import time
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "verify"))
 
-import aiohttp
-import httpx
+import proxy_rig
 import psutil
 import uvloop
-from aiohttp import web
+from proxy_rig import STEPS_PER_S, WARM_BYTES, Connection, get, turn
 
-from harness.daemons import run_daemon
-from harness.fake_engine import FakeEngine
+from aginfer.bench.score import percentile
+from aginfer.launch.host import raise_file_limit
+from harness.daemons import DaemonClient, run_daemon
+from harness.gateway import SMG, run_gateway
 from harness.processes import Process, free_port
+from harness.stages import until
 
-ROUTE = "/v1/chat/completions"
-EVENT = b'data: {"choices":[{"index":0,"delta":{"content":" word"},"finish_reason":null}],"usage":null}\n\n'
-STREAMS, EVENTS_PER_S, STREAM_S, SAMPLES = 512, 40, 8, 500
+SAMPLES, PAUSE_S = 400, 0.005
+STREAMS, STREAM_S, RAMP_S, PROBE_PAUSE_S = 512, 8, 1, 0.02
+WAITING, WAITING_BYTES = 2000, 20_000
 
-
-async def serve_engine(port: int) -> None:
-    async def stream(request: web.Request) -> web.StreamResponse:
-        engine.requests.clear()
-        reply = web.StreamResponse(headers={"content-type": "text/event-stream"})
-        await reply.prepare(request)
-        start = time.monotonic()
-        for number in range(int(request.query.get("events", 1))):
-            await asyncio.sleep(start + number / EVENTS_PER_S - time.monotonic())
-            await reply.write(EVENT)
-        return reply
-
-    engine = FakeEngine()
-    engine.port, engine.generate = port, stream
-    async with engine.up():
-        await asyncio.sleep(600)
+Column = dict[str, str]
 
 
-async def first_byte_ms(session: aiohttp.ClientSession, url: str, size_bytes: int) -> float:
-    body = json.dumps({"program_id": "p", "messages": [{"role": "user", "content": "word " * (size_bytes // 5)}]})
-    samples = []
-    for _ in range(SAMPLES):
-        started = time.perf_counter()
-        async with session.post(url + ROUTE, data=body) as reply:
-            await reply.content.readany()
-            samples.append(time.perf_counter() - started)
-            await reply.read()
-    return statistics.median(samples) * 1000
+def milliseconds(samples_s: list[float]) -> str:
+    return " / ".join(f"{percentile(sorted(samples_s), rank) * 1000:.2f}" for rank in (50, 99))
 
 
-async def read_streams(url: str, library: str) -> tuple[float, float]:
-    """Returns the seconds taken, and this process's CPU seconds."""
-    url += f"{ROUTE}?events={EVENTS_PER_S * STREAM_S}"
-    async with (
-        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session,
-        httpx.AsyncClient(limits=httpx.Limits(max_connections=None), timeout=120, trust_env=False) as client,
-    ):
-
-        async def read() -> int:
-            if library == "httpx":
-                async with client.stream("POST", url, json={}) as reply:
-                    return sum([len(chunk) async for chunk in reply.aiter_raw()])
-            async with session.post(url, json={}) as response:
-                return sum([len(chunk) async for chunk in response.content.iter_any()])
-
-        started, started_cpu = time.monotonic(), time.process_time()
-        sizes = await asyncio.gather(*(read() for _ in range(STREAMS)))
-        assert set(sizes) == {len(EVENT) * EVENTS_PER_S * STREAM_S}
-        return time.monotonic() - started, time.process_time() - started_cpu
+def cpu_s(proxy: Process | None) -> float:
+    return sum(psutil.Process(proxy.popen.pid).cpu_times()[:2]) if proxy else 0.0
 
 
-async def main() -> None:
+async def first_byte(url: str, program: str, *, is_warm: bool = True, pause_s: float = PAUSE_S) -> str:
+    """A cold turn is the first of a new program, and waits for a pass of the policy."""
+    samples_s = []
+    async with Connection.to(url) as connection:
+        for number in range(SAMPLES):
+            request = turn(program if is_warm else f"new-{number}", WARM_BYTES[program], tokens=1)
+            await asyncio.sleep(pause_s)
+            samples_s.append(await connection.ask(request))
+    return milliseconds(samples_s)
+
+
+async def streams(url: str, proxy: Process | None) -> Column:
+    async def stream(number: int) -> Connection:
+        await asyncio.sleep(RAMP_S * number / STREAMS)
+        async with Connection.to(url) as connection:
+            await connection.ask(turn(f"stream-{number}", 1000, tokens=STEPS_PER_S * STREAM_S))
+        return connection
+
+    started_s, started_cpu_s, probes_s = time.monotonic(), cpu_s(proxy), []
+    streaming = asyncio.gather(*map(stream, range(STREAMS)))
+    async with Connection.to(url) as prober:
+        while not streaming.done():
+            probes_s.append(await prober.ask(get("/health")))
+            await asyncio.sleep(PROBE_PAUSE_S)
+    took_s, used_s = time.monotonic() - started_s, cpu_s(proxy) - started_cpu_s
+    delays_s = [delay_s for connection in await streaming for delay_s in connection.token_delays_s()]
+    return {
+        f"Streams: events delivered, of {STREAMS * STEPS_PER_S * STREAM_S:,}": f"{len(delays_s):,}",
+        f"Streams: time taken, of {STREAM_S + RAMP_S} s at full pace": f"{took_s:.1f} s",
+        "Streams: the proxy's CPU time": f"{used_s:.1f} s" if proxy else "",
+        "Streams: an event's delay": milliseconds(delays_s),
+        "Streams: `/health`": milliseconds(probes_s),
+    }
+
+
+@contextlib.asynccontextmanager
+async def waiting(url: str, daemon: DaemonClient | None) -> AsyncIterator[None]:
+    """The daemon holds these cold requests behind one that is in the engine. Without it they all wait in the engine."""
+
+    async def all_held() -> bool:
+        return daemon is None or await daemon.metric("held_requests") == WAITING
+
+    async with contextlib.AsyncExitStack() as connections:
+        for number in range(WAITING + 1):
+            connection = await connections.enter_async_context(Connection.to(url))
+            connection.transport.write(turn(f"waiting-{number}", WAITING_BYTES, tokens=0))
+        await until(all_held, "the requests are held")
+        await asyncio.sleep(2)
+        yield
+        assert await all_held()
+
+
+async def measure(url: str, proxy: Process | None = None, daemon: DaemonClient | None = None) -> Column:
+    column = {
+        "First byte, 2 KB, back to back": await first_byte(url, "small", pause_s=0),
+        "First byte, 400 KB, back to back": await first_byte(url, "large", pause_s=0),
+        "First byte, 2 KB": await first_byte(url, "small"),
+        "First byte, 400 KB": await first_byte(url, "large"),
+        "First byte, 400 KB, cold": await first_byte(url, "large", is_warm=False),
+    }
+    column |= await streams(url, proxy)
+    async with waiting(url, daemon):
+        return column | {f"First byte, 2 KB, beside {WAITING:,} waiting requests": await first_byte(url, "small")}
+
+
+def pin(proxy: Process, core: int) -> None:
+    for thread in psutil.Process(proxy.popen.pid).threads():
+        os.sched_setaffinity(thread.id, {core})
+
+
+async def main(smg: Path) -> None:
+    own_core, proxy_core, *_ = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, {own_core})
     port = free_port()
     engine_url = f"http://127.0.0.1:{port}"
-    with Process([sys.executable, __file__, port]) as engine:
-        engine.wait_for_url(f"{engine_url}/aginfer/state")
-        async with run_daemon(engine_url) as daemon, aiohttp.ClientSession() as session:
-            daemon_url = str(daemon.base_url)
-            for size_bytes in (2_000, 400_000):
-                direct, relayed = [await first_byte_ms(session, url, size_bytes) for url in (engine_url, daemon_url)]
-                print(f"first byte at p50, {size_bytes} bytes: {direct:.2f} ms direct, {relayed:.2f} ms relayed")
-            process = psutil.Process(daemon.process.popen.pid)
-            before = sum(process.cpu_times()[:2])
-            took_s, _ = await read_streams(daemon_url, "aiohttp")
-            used_s = sum(process.cpu_times()[:2]) - before
-            print(
-                f"{STREAMS} streams of {STREAM_S} s, relayed: {took_s:.1f} s, with {used_s:.1f} s of the daemon's CPU"
-            )
-        for library in ("aiohttp", "httpx"):
-            took_s, used_s = await read_streams(engine_url, library)
-            print(f"the same, read directly by {library}: {took_s:.1f} s, with {used_s:.1f} s of its CPU")
+    with Process([sys.executable, proxy_rig.__file__, port]) as engine:
+        engine.wait_for_url(f"{engine_url}/health")
+        columns = {"No proxy": await measure(engine_url)}
+        async with run_gateway([engine_url], "--log-level", "warn", smg=smg) as gateway:
+            pin(gateway.process, proxy_core)
+            columns["SGLang's gateway"] = await measure(str(gateway.base_url), gateway.process)
+        async with run_daemon(engine_url, "--max-wait-s", 3600) as daemon:
+            pin(daemon.process, proxy_core)
+            columns["aginfer"] = await measure(str(daemon.base_url), daemon.process, daemon)
+    print(f"| Pairs are p50 / p99, in ms | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
+    for row in columns["aginfer"]:
+        print(f"| {row} | {' | '.join(column[row] for column in columns.values())} |")
 
 
 if __name__ == "__main__":
-    uvloop.run(serve_engine(int(sys.argv[1])) if sys.argv[1:] else main())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gateway", type=Path, default=SMG, help="the `smg` executable (default: this environment's)")
+    raise_file_limit()
+    # A collection in the client would be taken for the proxy's delay.
+    gc.disable()
+    uvloop.run(main(parser.parse_args().gateway))
