@@ -40,7 +40,7 @@ def answer(client: OpenAI, question: str, max_tokens: int) -> str:
             return message.content or ""
         # Only ever appending keeps the earlier prompt a prefix of the next, and so in the cache.
         messages.append(message.to_dict())
-        for call in message.tool_calls:
+        for call in (call for call in message.tool_calls if call.type == "function"):
             result = run_tool(call.function.name, call.function.arguments)
             print(f"{call.function.name}({call.function.arguments}) = {result}")
             messages.append({"role": "tool", "tool_call_id": call.id, "content": result})

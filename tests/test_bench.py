@@ -216,7 +216,7 @@ def test_unreachable_server_gives_one_line_and_touches_no_output(tmp_path):
         (["--trace", "bad.json", "--synthetic-turns", "3"], "do not apply"),
         (["--window-s", "nan"], "not a finite number"),
         (["--salt", "a b"], "letters, digits"),
-        (["--url", "no-scheme"], "expected a URL"),
+        (["--url", "no-scheme"], "is not a URL"),
     ],
 )
 def test_bad_option_is_refused_before_any_request(tmp_path, monkeypatch, args, message):

@@ -45,7 +45,7 @@ class Directory:
         elif previous and (author := self._inference.author_of(str(previous), identity.key_digest)):
             program_id = author
         else:
-            program_id = self.inferred(prompt, fingerprint, identity)
+            program_id = self._inference.program_id(prompt, fingerprint, identity.key_digest)
         if previous and (program := self._programs.get(program_id)) and isinstance(program.prompt, Fingerprint):
             fingerprint = program.prompt.extended(prompt_bytes(RequestFields(input=fields.input)))
         parent_id = identity.parent and self.named(identity.parent, identity)
@@ -68,9 +68,6 @@ class Directory:
     def _is_anothers(self, program_id: str, identity: Identity) -> bool:
         program = self._programs.get(program_id)
         return program is not None and program.key_digest not in (None, identity.key_digest)
-
-    def inferred(self, prompt: bytes, fingerprint: Fingerprint, identity: Identity) -> str:
-        return self._inference.program_id(prompt, fingerprint, identity.key_digest)
 
     def await_continuation(self, program: Program, reply: Reply | None = None) -> None:
         self._inference.await_continuation(program, reply.response_id if reply else "")
