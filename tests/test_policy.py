@@ -347,3 +347,19 @@ def test_an_idle_engine_reads_for_itself():
     world.serve("held", 5000, "disk")
     world.arrive("held", 5100)
     assert world.admitted() == [("held", "idle")]
+
+
+def test_a_program_that_never_pauses_is_stopped_to_make_room_for_one_that_has_waited_long(with_disk):
+    with_disk.arrive("cold", 8000)
+    for name in "ab":
+        with_disk.serve(name, 12_000)
+    for now, admitted in ((40, ["a", "b"]), (50, ["b"])):
+        with_disk.now = now
+        turns = [with_disk.arrive(name, 12_000) for name in "ab"]
+        assert [name for name, _ in with_disk.admitted()] == admitted
+        if now == 40:
+            for turn in turns:
+                with_disk.tracker.finish(turn, None, now)
+    assert with_disk.moves() == [("a", ("disk",), ("dram",))]
+    with_disk.units[0].tiers = ("disk",)
+    assert with_disk.admitted() == [("b", "warm"), ("cold", "room")]

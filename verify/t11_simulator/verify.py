@@ -41,6 +41,12 @@ async def stage_overload_keeps_throughput_and_bounds_the_wait():
     return "simulated turns a minute: " + ", ".join(f"{policy} {rate:.0f}" for policy, rate in turns.items())
 
 
+async def stage_a_disk_spares_the_rebuilds():
+    without, having = (simulate(["aginfer"], "--disk-tokens", tokens)["aginfer"] for tokens in (0, 1_000_000))
+    assert having["turns_per_min"] > 1.1 * without["turns_per_min"] and having["wait_max_s"] <= 75
+    return f"simulated turns a minute: {without['turns_per_min']:.0f}, and {having['turns_per_min']:.0f} with a disk"
+
+
 async def stage_with_no_lever_it_is_the_engine_alone():
     rows = simulate(("aginfer", "write-back"), "--without=gate", "--without=hints", "--without=migrations")
     # The daemon's events cut decode runs at other steps, and near collapse small differences grow.

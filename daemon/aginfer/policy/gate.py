@@ -17,7 +17,9 @@ Obstacle = Literal["no_room", "hbm_locked", "prefill_backlog", "disk_read", "rus
 _QUEUE_REPORT_LAG_S = 0.5
 """How long an admitted request may take to reach the scheduler, and so to show in a reading."""
 _READ_MARGIN = 3
-"""A turn on disk is due this many times its read's length before its limit, since reads queue."""
+"""A read needs a write to make its room, and the two share the disk."""
+_PARKED_SHARE = 1 / 3
+"""Of the warm turns behind a rush. The others would be wanted back too soon."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,8 +35,9 @@ class GateDecision:
     fetches: list[str] = field(default_factory=list)
     """Held programs that are to be read from disk now, in order."""
     parked: list[Program] = field(default_factory=list)
-    """Warm programs that are far back in a rush, and may go to disk meanwhile."""
-    rushing_ranks: set[int] = field(default_factory=set)
+    """Warm programs that wait for older turns, and may go to disk meanwhile."""
+    closed_ranks: set[int] = field(default_factory=set)
+    """Those on which even a warm turn has to wait for a pass."""
     obstacle: Obstacle | None = None
     """What holds the others."""
     next_deadline: float = float("inf")
@@ -71,11 +74,11 @@ class _RankGate:
 
     def decide(self, ranking: Ranking) -> None:
         self._take_stock(ranking)
-        if not self._rush():
-            for turn in [turn for turn, needs in self.held.items() if needs.is_warm]:
-                self._admit(turn, "warm")
-            if self.held:
-                self._hand_out_room()
+        if not self._rush() and self.held:
+            has_disk = disk_pays(max(turn.prompt_tokens for turn in self.held), self.rank, self.tracker)
+            next_up = self._next_up() if has_disk else []
+            self._pass_warm(next_up)
+            self._hand_out_room(next_up or self._in_order(has_disk))
         if self.held:
             deadline = next(iter(self.held)).arrived_at + self.settings.max_wait_s
             self.decision.next_deadline = min(self.decision.next_deadline, deadline)
@@ -100,14 +103,13 @@ class _RankGate:
         Were they let in at once, later turns would wait as long, but inside the engine, where they fill its memory.
         """
         settings, due = self.settings, self._due()
-        for position, turn in enumerate(due):
+        for turn in due:
             if self.now >= turn.arrived_at + settings.max_wait_s:
                 self._admit(turn, "deadline")
             elif self.backlog_s > settings.prefill_backlog_s or self.queued >= settings.queue_turns:
-                near = set(due[: position + settings.queue_turns])
-                far = (other for other, needs in self.held.items() if needs.is_warm and other not in near)
-                self.decision.parked += [other.program for other in far]
-                self.decision.rushing_ranks.add(self.rank.rank)
+                warm = self._warm()
+                self.decision.parked += [last.program for last in warm[int(len(warm) * (1 - _PARKED_SHARE)) :]]
+                self.decision.closed_ranks.add(self.rank.rank)
                 self.decision.obstacle = "rush"
                 return True
             elif self._should_fetch(turn):
@@ -119,45 +121,75 @@ class _RankGate:
     def _due(self) -> list[Turn]:
         """The oldest turns, up to the last that has waited its limit or would be late with all before it served."""
         settings, hit_s, count = self.settings, self.tracker.prefill.queued_hit_s, 0
-        first_token_at = self.now + self.backlog_s + self.queued * hit_s
+        first_token_at, disk_s = self.now + self.backlog_s + self.queued * hit_s, 0.0
         for position, (turn, needs) in enumerate(self.held.items(), 1):
             first_token_at += hit_s + self._prefill_s(turn, needs.computed_tokens)
             deadline = turn.arrived_at + settings.max_wait_s
-            read_by = deadline - _READ_MARGIN * needs.stored_tokens * self.rank.disk_read_token_s
-            if self.now >= read_by or first_token_at >= deadline + settings.overrun * settings.max_wait_s:
+            disk_s += _READ_MARGIN * needs.stored_tokens * self.rank.disk_read_token_s
+            if self.now + disk_s >= deadline or first_token_at >= deadline + settings.overrun * settings.max_wait_s:
                 count = position
         return list(self.held)[:count]
 
-    def _hand_out_room(self) -> None:
-        held, settings, decision, is_one_shot = self.held, self.settings, self.decision, self.tracker.is_one_shot
-        has_disk = disk_pays(max(needs.missing_tokens for needs in held.values()), self.rank, self.tracker)
-        turns = [turn for turn in held if turn.program.id not in decision.fetches]
+    def _next_up(self) -> list[Turn]:
+        """The cold turns that have waited so long that room is made for them."""
+        return [turn for turn in self._cold() if self._share_waited(turn) > 1 - self.settings.rotation_share]
+
+    def _pass_warm(self, next_up: list[Turn]) -> None:
+        """Programs that never pause for long make room only if they are stopped, so that they can go to disk."""
+        short_tokens = sum(self.held[turn].missing_tokens for turn in next_up) - self.room_tokens if next_up else 0
+        for turn in self._warm():
+            if short_tokens > 0 and not self.is_idle and self._share_waited(turn) < self.settings.rotation_share:
+                self.decision.parked.append(turn.program)
+                self.decision.obstacle = "rush"
+                short_tokens -= self.view.footprint_tokens(turn.program)
+            else:
+                self._admit(turn, "warm")
+        if short_tokens > 0:
+            self.decision.closed_ranks.add(self.rank.rank)
+
+    def _in_order(self, has_disk: bool) -> list[Turn]:
+        if self.tracker.is_one_shot:
+            return self._cold()
         if has_disk:
-            turns.sort(key=self._cost_s)
-        elif not is_one_shot:
-            # The largest go first, so that those left to be evicted and rebuilt are the cheapest for their size.
-            turns.sort(key=lambda turn: held[turn].missing_tokens, reverse=True)
+            return sorted(self._cold(), key=self._cost_s)
+        # The largest go first, so that those left to be evicted and rebuilt are the cheapest for their size.
+        return sorted(self._cold(), key=lambda turn: self.held[turn].missing_tokens, reverse=True)
+
+    def _hand_out_room(self, turns: list[Turn]) -> None:
+        settings, decision, is_one_shot = self.settings, self.decision, self.tracker.is_one_shot
+
+        def fits(turn: Turn) -> bool:
+            # When nobody comes back, there is no idle program or warm turn to protect.
+            return is_one_shot or self.held[turn].missing_tokens <= self.room_tokens
 
         if self.is_idle and (ready := [turn for turn in turns if not self.view.is_being_read(turn.program)]):
-            fitting = (turn for turn in ready if held[turn].missing_tokens <= self.room_tokens)
-            turn = next(fitting, ready[0 if has_disk or is_one_shot else -1])
+            turn = next(filter(fits, ready), min(ready, key=lambda turn: self.held[turn].missing_tokens))
             turns.remove(turn)
             self._admit(turn, "idle")
 
         for turn in turns:
-            fits = is_one_shot or held[turn].missing_tokens <= self.room_tokens
             if self._should_fetch(turn):
-                decision.obstacle = "disk_read" if fits else "no_room"
-                if fits and self.queued < settings.queue_turns and len(decision.fetches) < settings.fetch_turns:
+                decision.obstacle = "disk_read" if fits(turn) else "no_room"
+                if fits(turn) and self.queued < settings.queue_turns and len(decision.fetches) < settings.fetch_turns:
                     self._fetch(turn)
             elif locked_share(self.rank) > settings.thresholds.theta_crit:
                 decision.obstacle = "hbm_locked"
             elif not is_one_shot and self.backlog_s > settings.prefill_backlog_s:
                 decision.obstacle = "prefill_backlog"
-            elif not fits:
+            elif not fits(turn):
                 decision.obstacle = "no_room"
             else:
                 self._admit(turn, "room")
+
+    def _warm(self) -> list[Turn]:
+        return [turn for turn, needs in self.held.items() if needs.is_warm]
+
+    def _cold(self) -> list[Turn]:
+        fetches = self.decision.fetches
+        return [turn for turn, needs in self.held.items() if not needs.is_warm and turn.program.id not in fetches]
+
+    def _share_waited(self, turn: Turn) -> float:
+        return (self.now - turn.arrived_at) / self.settings.max_wait_s
 
     def _cost_s(self, turn: Turn) -> float:
         """Its prefill, and a guess at its decoding, which costs by the token of context."""

@@ -23,14 +23,14 @@ class Decisions:
 
 
 class Policy:
-    """It remembers only what it has already said, so as not to repeat it, and which ranks are in a rush."""
+    """It remembers only what it has already said, so as not to repeat it, and which ranks it has closed."""
 
     def __init__(self, settings: PolicySettings) -> None:
         self.settings = settings
         self._announcer = Announcer()
         self._view: EngineView | None = None
         self._arrivals: set[str] = set()
-        self._rushing_ranks: set[int] = set()
+        self._closed_ranks: set[int] = set()
 
     def on_arrival(self, turn: Turn, view: EngineView | None) -> Admission | None:
         """None leaves the turn held until a pass admits it. With no view the gate is open."""
@@ -38,7 +38,7 @@ class Policy:
         if view is None:
             return Admission(turn, "open", turn.prompt_tokens - turn.repeated_tokens)
         needs = needs_of(turn, view, self.settings)
-        if needs.is_warm and view.home(turn.program).rank not in self._rushing_ranks:
+        if needs.is_warm and view.home(turn.program).rank not in self._closed_ranks:
             return Admission(turn, "warm", needs.computed_tokens)
         return None
 
@@ -53,7 +53,7 @@ class Policy:
 
         ranking = rank(view, tracker, self.settings, now)
         gate = decide_gate(view, tracker, ranking, self.settings, now)
-        self._rushing_ranks = gate.rushing_ranks
+        self._closed_ranks = gate.closed_ranks
         for program in gate.parked:
             if disk_pays(program.tokens, view.home(program), tracker):
                 ranking.spillable.add(program.id)

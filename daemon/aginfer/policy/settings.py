@@ -32,5 +32,7 @@ class PolicySettings:
     """An idle program may go to disk if it is not expected for this long."""
     dram_fill: float = 0.7
     """It goes when DRAM is fuller than this. The rest takes what arrives during a write, and the copies of HBM."""
+    rotation_share: float = 0.25
+    """In this last share of a turn's wait, warm programs are stopped to make its room, each for as long at most."""
     fetch_turns: int = 2
     """The reads under way at once."""
