@@ -27,8 +27,8 @@ from harness.gateway import SMG, run_gateway
 from harness.processes import Process, free_port
 from harness.stages import until
 
-SAMPLES, PAUSE_S = 400, 0.005
-STREAMS, STREAM_S, RAMP_S, PROBE_PAUSE_S = 512, 8, 1, 0.02
+SAMPLES, PAUSE_S = 300, 0.005
+STREAMS, STREAM_S, RAMP_S, PROBE_PAUSE_S = 512, 9, 3, 0.01
 WAITING, WAITING_BYTES = 2000, 20_000
 
 Column = dict[str, str]
@@ -54,24 +54,29 @@ async def first_byte(url: str, program: str, *, is_warm: bool = True, pause_s: f
 
 
 async def streams(url: str, proxy: Process | None) -> Column:
+    """The streams start evenly over the ramp, and `/health` is probed while all of them are open."""
+
     async def stream(number: int) -> Connection:
         await asyncio.sleep(RAMP_S * number / STREAMS)
         async with Connection.to(url) as connection:
-            await connection.ask(turn(f"stream-{number}", 1000, tokens=STEPS_PER_S * STREAM_S))
+            starts_s.append(await connection.ask(turn(f"stream-{number}", 1000, tokens=STEPS_PER_S * STREAM_S)))
         return connection
 
-    started_s, started_cpu_s, probes_s = time.monotonic(), cpu_s(proxy), []
+    started_s, started_cpu_s, starts_s, probes_s = time.monotonic(), cpu_s(proxy), [], []
     streaming = asyncio.gather(*map(stream, range(STREAMS)))
     async with Connection.to(url) as prober:
-        while not streaming.done():
+        await asyncio.sleep(RAMP_S)
+        while time.monotonic() < started_s + STREAM_S:
             probes_s.append(await prober.ask(get("/health")))
             await asyncio.sleep(PROBE_PAUSE_S)
+    connections = await streaming
     took_s, used_s = time.monotonic() - started_s, cpu_s(proxy) - started_cpu_s
-    delays_s = [delay_s for connection in await streaming for delay_s in connection.token_delays_s()]
+    delays_s = [delay_s for connection in connections for delay_s in connection.token_delays_s()]
     return {
         f"Streams: events delivered, of {STREAMS * STEPS_PER_S * STREAM_S:,}": f"{len(delays_s):,}",
         f"Streams: time taken, of {STREAM_S + RAMP_S} s at full pace": f"{took_s:.1f} s",
         "Streams: the proxy's CPU time": f"{used_s:.1f} s" if proxy else "",
+        "Streams: first byte, on a new connection": milliseconds(starts_s),
         "Streams: an event's delay": milliseconds(delays_s),
         "Streams: `/health`": milliseconds(probes_s),
     }

@@ -44,6 +44,8 @@ _STALL_S = 60
 """A client that takes none of its reply for this long is dropped, or its turn would stay open for ever."""
 _KEEP_ALIVE_S = 75
 """Longer than clients keep theirs, so that they are the ones to close."""
+_ACCEPTS_AT_ONCE = 16
+"""libuv accepts one connection a descriptor in each round of the loop, and with many streams a round is long."""
 
 
 class _Server(uvicorn.Server):
@@ -123,7 +125,7 @@ class Daemon:
             tasks = [asyncio.create_task(job) for job in jobs]
             for task in tasks:
                 task.add_done_callback(self._on_task_done)
-            await self._server.serve([listener])
+            await self._server.serve([listener, *(listener.dup() for _ in range(_ACCEPTS_AT_ONCE - 1))])
             if cut_off := self._server.server_state.tasks:
                 await asyncio.wait(cut_off, timeout=_LAST_WORDS_S)
             for task in tasks:
