@@ -9,7 +9,7 @@ from aginfer.bench.records import TurnRecord
 
 FIRST_TOKENS = 64
 STEP_TOKENS = 32
-DECODE_TOKENS = 12
+DECODE_TOKENS = 48
 
 
 async def probe_idle_costs(client: ChatClient, salt: str, peak_tokens: int, budget_s: float) -> IdleCosts:

@@ -20,7 +20,7 @@ class WriteBackCache(OwnedCache):
         super().__init__(params)
 
     @property
-    def disk_read_token_s(self) -> float:  # type: ignore[override]
+    def disk_read_token_s(self) -> float:
         return self.pages.read_token_s
 
     def reset(self) -> None:
