@@ -15,7 +15,7 @@ from aginfer.simulator.engine import Engine
 from aginfer.simulator.front import Front
 from aginfer.simulator.request import Request
 
-Lever = Literal["gate", "hints", "migrations"]
+Lever = Literal["gate", "hints", "migrations", "pacing"]
 
 _READ_INTERVAL_S = 0.25
 _LONGEST_SLEEP_S = 0.5

@@ -58,6 +58,8 @@ def replay(policy: str, workload: Workload, setup: Setup) -> list[TurnRecord]:
     clock, flags = Clock(), POLICIES[policy]
     if policy == "aged-stock":
         flags = replace(flags, aging_factor=setup.aging_factor)
+    if "pacing" in setup.levers_off:
+        flags = replace(flags, paced=False)
     front = front_for(policy, clock, Engine(clock, setup.hardware, flags), setup)
     agents = Agents(clock, front, workload, reveal_stops=setup.reveal_stops)
     clock.run_until(workload.settings.window.end_s)
