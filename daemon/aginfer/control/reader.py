@@ -88,7 +88,10 @@ class StateReader:
                 raise _Mismatch(
                     f"speaks protocol {protocol!r}, and this daemon {PROTOCOL}: install one release on both"
                 )
-            view = EngineView(msgspec.json.decode(reply.content, type=EngineState), asked_at)
+            state = msgspec.json.decode(reply.content, type=EngineState)
+            if not state.ranks or not all(rank.tiers["hbm"].capacity_tokens for rank in state.ranks):
+                raise _Mismatch("reports no HBM")
+            view = EngineView(state, asked_at)
         except (msgspec.DecodeError, UnicodeDecodeError, KeyError, ZeroDivisionError) as error:
             raise _Mismatch(f"answers /aginfer/state with something else: {error}") from None
         self.last_body = reply.content
