@@ -11,6 +11,8 @@ import os
 import sys
 import time
 from collections.abc import AsyncIterator
+from concurrent.futures import ProcessPoolExecutor
+from http.client import HTTPConnection
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "verify"))
@@ -18,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "verify"))
 import proxy_rig
 import psutil
 import uvloop
-from proxy_rig import STEPS_PER_S, WARM_BYTES, Connection, get, turn
+from proxy_rig import STEPS_PER_S, WARM_BYTES, Connection, turn
 
 from aginfer.bench.score import percentile
 from aginfer.launch.host import raise_file_limit
@@ -53,23 +55,31 @@ async def first_byte(url: str, program: str, *, is_warm: bool = True, pause_s: f
     return milliseconds(samples_s)
 
 
-async def streams(url: str, proxy: Process | None) -> Column:
-    """The streams start evenly over the ramp, and `/health` is probed while all of them are open."""
+def probe_health(url: str) -> list[float]:
+    """From the end of the ramp, over which the streams start, until the first of them ends."""
+    ends_at, samples_s = time.monotonic() + STREAM_S, []
+    time.sleep(RAMP_S)
+    with contextlib.closing(HTTPConnection(url.removeprefix("http://"))) as connection:
+        while (started_s := time.monotonic()) < ends_at:
+            connection.request("GET", "/health")
+            connection.getresponse().read()
+            samples_s.append(time.monotonic() - started_s)
+            time.sleep(PROBE_PAUSE_S)
+    return samples_s
 
+
+async def streams(url: str, proxy: Process | None) -> Column:
     async def stream(number: int) -> Connection:
         await asyncio.sleep(RAMP_S * number / STREAMS)
         async with Connection.to(url) as connection:
             starts_s.append(await connection.ask(turn(f"stream-{number}", 1000, tokens=STEPS_PER_S * STREAM_S)))
         return connection
 
-    started_s, started_cpu_s, starts_s, probes_s = time.monotonic(), cpu_s(proxy), [], []
-    streaming = asyncio.gather(*map(stream, range(STREAMS)))
-    async with Connection.to(url) as prober:
-        await asyncio.sleep(RAMP_S)
-        while time.monotonic() < started_s + STREAM_S:
-            probes_s.append(await prober.ask(get("/health")))
-            await asyncio.sleep(PROBE_PAUSE_S)
-    connections = await streaming
+    started_s, started_cpu_s, starts_s = time.monotonic(), cpu_s(proxy), []
+    # In this process a probe would also wait for the client to read the streams.
+    with ProcessPoolExecutor(1) as prober:
+        probing = prober.submit(probe_health, url)
+        connections = await asyncio.gather(*map(stream, range(STREAMS)))
     took_s, used_s = time.monotonic() - started_s, cpu_s(proxy) - started_cpu_s
     delays_s = [delay_s for connection in connections for delay_s in connection.token_delays_s()]
     return {
@@ -78,7 +88,7 @@ async def streams(url: str, proxy: Process | None) -> Column:
         "Streams: the proxy's CPU time": f"{used_s:.1f} s" if proxy else "",
         "Streams: first byte, on a new connection": milliseconds(starts_s),
         "Streams: an event's delay": milliseconds(delays_s),
-        "Streams: `/health`": milliseconds(probes_s),
+        "Streams: `/health`": milliseconds(probing.result()),
     }
 
 

@@ -87,10 +87,6 @@ class _Engine(FakeEngine):
                         done.set()
 
 
-def get(path: str) -> bytes:
-    return b"GET %s HTTP/1.1\r\nhost: rig\r\n\r\n" % path.encode()
-
-
 @functools.lru_cache(maxsize=1)
 def turn(program: str, size_bytes: int, tokens: int) -> bytes:
     """A chat of about that size, in messages of 1 KB with the escapes that code has."""
