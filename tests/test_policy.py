@@ -341,12 +341,37 @@ def test_room_is_made_for_a_read_that_does_not_fit(with_disk):
     assert with_disk.moves() == [("idle", ("disk",), ("dram",))]
 
 
-def test_an_idle_engine_reads_for_itself():
+def test_an_idle_engine_rebuilds_a_turn_whose_read_does_not_begin():
     world = World()
     world.disk_tokens = 100_000
     world.serve("held", 5000, "disk")
     world.arrive("held", 5100)
+    assert world.decide().gate.fetches == ["held"]
+    world.now, world.units[0].locked = 3, True
+    assert world.admitted() == []
+    world.units[0].locked = False
     assert world.admitted() == [("held", "idle")]
+
+
+@pytest.mark.parametrize(("read_token_s", "waited_s"), [(1e-3, 0), (4e-5, 59.9)], ids=["slower", "too late"])
+def test_a_turn_is_rebuilt_if_its_read_would_not_pay(with_disk, read_token_s, waited_s):
+    with_disk.disk_read_token_s = read_token_s
+    with_disk.serve("held", 5000, "disk")
+    with_disk.arrive("held", 5100)
+    with_disk.now += waited_s
+    gate = with_disk.decide().gate
+    assert gate.fetches == [] and [entry.missing_tokens for entry in gate.admissions] == [5100]
+
+
+def test_a_backlog_on_the_disk_holds_up_no_warm_turn(with_disk):
+    with_disk.disk_read_token_s, with_disk.locked_tokens = 4e-5, 100
+    for number in range(40):
+        with_disk.serve(f"held{number}", 5000, "disk")
+        with_disk.arrive(f"held{number}", 5100)
+    with_disk.serve("warm", 5000)
+    with_disk.now = 50
+    assert with_disk.decide().gate.fetches == ["held0", "held1", "held2"]
+    assert with_disk.policy.on_arrival(with_disk.arrive("warm", 5100), with_disk.view()).grounds == "warm"
 
 
 def test_a_program_that_never_pauses_is_stopped_to_make_room_for_one_that_has_waited_long(with_disk):

@@ -37,8 +37,6 @@ _DEFAULTS = {
 
 def attach() -> None:
     os.environ.setdefault("SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE", "16G")
-    # A full store evicts down to this share of its cap, and holds up every read and write meanwhile.
-    os.environ.setdefault("SGLANG_HICACHE_FILE_BACKEND_EVICTION_RATIO", "0.99")
     io_struct.hook_custom_types(ControlReq, ControlReqOutput)
     _attach_to_options()
     weights = WeightsName()
@@ -109,6 +107,10 @@ def _attach_to_disk(weights: WeightsName) -> None:
     @around(HiCacheController, "_generic_page_get")
     def _(_stock: Hook, controller: Any, _read: Any, names: list[str], host_indices: Any, _extra: Any = None) -> Any:
         return controller.aginfer_pages.read(controller, names, host_indices)
+
+    @around(Scheduler, "_prefetch_kvcache")
+    def _(prefetch: Hook, scheduler: Any, req: Any, *args: Any, **kwargs: Any) -> Any:
+        return None if scheduler.tree_cache.leaves_reading_to_daemon(req) else prefetch(scheduler, req, *args, **kwargs)
 
     @around(HiCacheFile, "_get_suffixed_key")
     def _(stem_of: Hook, store: Any, page: str) -> str:

@@ -39,7 +39,7 @@ class Policy:
             return Admission(turn, "open", turn.prompt_tokens - turn.repeated_tokens)
         needs = needs_of(turn, view, self.settings)
         if needs.is_warm and view.home(turn.program).rank not in self._closed_ranks:
-            return Admission(turn, "warm", needs.computed_tokens)
+            return Admission(turn, "warm", needs.missing_tokens)
         return None
 
     def decide(self, view: EngineView | None, tracker: Tracker, ended: list[str], now: float) -> Decisions:

@@ -60,7 +60,8 @@ def rank(view: EngineView, tracker: Tracker, settings: PolicySettings, now: floa
         home, rate = view.home(idle), tracker.return_rate_per_s(idle, now)
         values[idle.id] = rate * tracker.prefill.cost_per_token(tokens)
         is_slack = locked_share(home) < settings.slack_locked_share
-        if 0 < rate * settings.spill_after_s < 1 and disk_pays(tokens, home, tracker):
+        spill_after_s = settings.spill_after_s + settings.spill_after_reads * tokens * home.disk_read_token_s
+        if 0 < rate * spill_after_s < 1 and disk_pays(tokens, home, tracker):
             ranking.spillable.add(idle.id)
         elif rate * (settings.slack_yield_after_s if is_slack else settings.yield_after_s) >= 1:
             committed[home.rank] += view.footprint_tokens(idle)

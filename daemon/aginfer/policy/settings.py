@@ -23,16 +23,19 @@ class PolicySettings:
     """A turn is not worth holding if it costs no more than a new prompt of this size, or of 1% of memory."""
     prefill_backlog_s: float = 3.0
     """Cold turns stop entering while the engine has this much prefill to do, since warm ones queue behind them."""
-    queue_turns: int = 5
+    queue_turns: int = 6
     """Due turns and fetches wait while this many are in the engine's queue, or on their way from disk."""
 
     # With a disk that pays
 
-    spill_after_s: float = 3.0
-    """An idle program may go to disk if it is not expected for this long."""
+    spill_after_s: float = 6.0
+    spill_after_reads: float = 5.0
+    """An idle program may go to disk if it is not expected for that long, and this many times its read's length."""
     dram_fill: float = 0.7
     """It goes when DRAM is fuller than this. The rest takes what arrives during a write, and the copies of HBM."""
     rotation_share: float = 0.25
     """In this last share of a turn's wait, warm programs are stopped to make its room, each for as long at most."""
-    fetch_turns: int = 2
+    build_lead: float = 0.15
+    """In place of `overrun`, for a turn that must be computed: it is due this share of `max_wait_s` early."""
+    fetch_turns: int = 3
     """The reads under way at once."""

@@ -116,7 +116,7 @@ class Cache:
             and not node.owners
             and not node.doubled
             and self.used_dram_tokens + tokens > self.dram_tokens
-            and all(other.owners for other in self.tree.nodes if other.cached > other.in_hbm)
+            and self.dram_room_tokens < tokens
         )
 
     def _write_through(self, node: Node) -> None:
@@ -126,7 +126,7 @@ class Cache:
             self._note_backup(node, node.in_hbm)
 
     def _note_backup(self, node: Node, tokens: int) -> None:
-        if self.on_backup and not any(self._worth(owner)[1] for owner in node.owners):
+        if self.on_backup and not any(map(self.is_valued, node.owners)):
             self.on_backup(node, tokens)
 
     def write_behind(self, tip: Node) -> int:
@@ -184,6 +184,9 @@ class Cache:
         return sorted(
             nodes, key=lambda node: (max(map(self._worth, node.owners), default=_UNHINTED), node.used_at, -node.start)
         )
+
+    def is_valued(self, program: str) -> bool:
+        return self._worth(program)[1] > 0
 
     def _worth(self, program: str) -> Standing:
         standing = self.standings.get(program)

@@ -9,8 +9,7 @@ from aginfer.simulator.hardware import Hardware
 from aginfer.simulator.tree import Node
 
 _SHORTEST_READ_TOKENS = 256
-_SWEPT_SHARE = 0.99
-"""A store that is full evicts down to this share of its cap."""
+_PACE_STEP = 0.3
 
 
 class Disk:
@@ -19,7 +18,7 @@ class Disk:
         self._hardware = hardware
         self._cache = cache
         self._uses = count(1)
-        self._free_at = 0.0
+        self._free_at = self._read_at = 0.0
         self.capacity_tokens = hardware.disk_tokens
         self.read_token_s = 0.0
         self.busy: list[Node] = []
@@ -35,7 +34,7 @@ class Disk:
         if (used := self.used_tokens) > self.capacity_tokens:
             stored = (other for other in self._cache.tree.nodes if other.stored)
             for victim in sorted(stored, key=lambda other: other.stored_at):
-                if used <= self.capacity_tokens * _SWEPT_SHARE:
+                if used <= self.capacity_tokens:
                     break
                 used, victim.stored = used - victim.stored, 0
 
@@ -66,10 +65,13 @@ class Disk:
         if not tokens or not cache.clear_dram(tokens):
             return False
         cache.used_dram_tokens += tokens
+        asked_at = self._clock.now
 
         def end() -> None:
             cache.used_dram_tokens -= tokens
-            self.read_token_s = self._hardware.disk_read_token_s
+            # As the plugin's does, this pace includes the writes that came between.
+            pace_s, self._read_at = (self._clock.now - max(asked_at, self._read_at)) / tokens, self._clock.now
+            self.read_token_s += (pace_s - self.read_token_s) * _PACE_STEP
             # The tree may have changed meanwhile.
             if self.readable_tokens(tip) <= tokens:
                 for node in _readable(tip):

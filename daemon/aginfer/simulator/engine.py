@@ -96,6 +96,9 @@ class Engine:
             self._queue.append(job)
 
     def _wait_for_disk(self, job: _Job) -> bool:
+        # The daemon knows what a program that it values has on disk, and has chosen not to read it.
+        if self.cache.is_valued(job.request.program) and self.plugin.has_tip_on_disk(job.request.program):
+            return False
         job.reads += 1
         rejoin = partial(self.between_steps, partial(self._queue.append, job))
         return job.reads <= _MAX_READS and self.disk.read(job.tip, rejoin)

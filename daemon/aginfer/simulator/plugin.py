@@ -31,6 +31,10 @@ class Plugin:
             for node in tip.lineage():
                 node.owners = tuple(owner for owner in node.owners if owner != program)
 
+    def has_tip_on_disk(self, program: str) -> bool:
+        tip = self._tips.get(program)
+        return tip is not None and any(node.stored > node.cached for node in tip.lineage())
+
     def sweep(self) -> None:
         """Claims shrink to what is still cached, and empty nodes go."""
         for program, tip in list(self._tips.items()):

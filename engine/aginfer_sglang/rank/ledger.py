@@ -76,6 +76,10 @@ class Ledger:
     def claims(self) -> list[Claim]:
         return [*self._latest.values(), *self._in_flight.values()]
 
+    def ends_on_disk(self, program: str) -> bool:
+        claim = self._latest.get(program)
+        return claim is not None and not claim.tip.tag.in_tree
+
     def follow(self, request_id: str, program: str, tip: Node) -> None:
         """A request in flight now reaches `tip`."""
         claim = self._in_flight.setdefault(request_id, Claim(program, self._root))

@@ -6,13 +6,14 @@ the scheduler's thread, so a page takes few calls, and none into torch.
 
 import contextlib
 import ctypes
+import errno
 import logging
 import os
 import time
 import uuid
 import zlib
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -22,9 +23,13 @@ Page = list[memoryview]
 """Its pieces, which lie apart in memory."""
 
 _CHECKSUM_BYTES = 4
-_THREADS = 4
-"""Each way. The checksum alone holds one thread to about 2 GB/s."""
+_BLOCK_BYTES = 4096
+"""Direct I/O goes by whole blocks, so the checksum has one to itself."""
+_THREADS = 3
+"""Each way, so that the disk has work while others compute a checksum."""
 _PACE_DECAY = 0.9
+_PACE_HALF_LIFE_S = 60.0
+"""With no reads the figure fades, or one slow spell would keep the daemon from ever trying the disk again."""
 
 _log = logging.getLogger(__name__)
 
@@ -35,11 +40,13 @@ class Pages:
     def __init__(self) -> None:
         self._readers = ThreadPoolExecutor(_THREADS, "aginfer-read")
         self._writers = ThreadPoolExecutor(_THREADS, "aginfer-write")
-        self._read_s = self._read_tokens = 0.0
+        self._read_s = self._read_tokens = self._read_at = 0.0
 
     @property
     def read_token_s(self) -> float:
-        return self._read_s / max(self._read_tokens, 1)
+        return (
+            self._read_s / max(self._read_tokens, 1) * 0.5 ** ((time.monotonic() - self._read_at) / _PACE_HALF_LIFE_S)
+        )
 
     def write(self, controller: Any, names: list[str], host_indices: Any) -> bool:
         return all(_for_each(self._writers, _write_page, controller, names, host_indices))
@@ -48,11 +55,12 @@ class Pages:
         """Returns how many pages came before the first that failed."""
         started = time.monotonic()
         results = _for_each(self._readers, _read_page, controller, names, host_indices)
-        self._read_s = self._read_s * _PACE_DECAY + time.monotonic() - started
+        self._read_at = time.monotonic()
+        self._read_s = self._read_s * _PACE_DECAY + self._read_at - started
         self._read_tokens = self._read_tokens * _PACE_DECAY + len(host_indices)
         return [*results, False].index(False)
 
-    def offer_up(self, store: Any, names: list[str]) -> None:
+    def offer_up(self, store: Any, names: list[str]) -> Future[None]:
         """Make these the first pages that the store evicts. Its lock may be held for long, so this does not wait."""
 
         def move_to_front() -> None:
@@ -60,7 +68,7 @@ class Pages:
                 for stem in filter(store._evictor._lru.__contains__, map(store._get_suffixed_key, names)):
                     store._evictor._lru.move_to_end(stem, last=False)
 
-        self._writers.submit(move_to_front)
+        return self._writers.submit(move_to_front)
 
 
 def _for_each(
@@ -83,13 +91,15 @@ def _write_page(store: Any, stem: str, page: Page) -> bool:
     if os.path.isfile(path):
         evictor.touch(stem, path)
         return True
-    if not evictor.reserve(stem, size_bytes, key=stem):
-        return False
     draft = _path(store, f".{uuid.uuid4().hex}.tmp")
+    _reuse_oldest(store, size_bytes, draft)
+    trailer = _aligned_block()
+    trailer[:_CHECKSUM_BYTES] = _checksum(page, stem)
     try:
-        with open(draft, "wb", buffering=0) as file:
-            if os.writev(file.fileno(), [*page, _checksum(page)]) != size_bytes:
-                raise OSError("the disk is full")
+        if not evictor.reserve(stem, size_bytes, key=stem):
+            raise OSError("the store has no room")
+        if _transfer(os.writev, draft, os.O_WRONLY | os.O_CREAT, [*page, trailer]) != size_bytes:
+            raise OSError("the disk is full")
         os.replace(draft, path)
     except OSError as error:
         _log.warning("aginfer: cannot write a page to disk: %s", error)
@@ -101,19 +111,57 @@ def _write_page(store: Any, stem: str, page: Page) -> bool:
     return True
 
 
+def _reuse_oldest(store: Any, size_bytes: int, draft: str) -> None:
+    """A full store writes over the file that it evicts, since freeing blocks can take as long as writing them."""
+    evictor = store._evictor
+    with evictor._lock:
+        oldest = next(iter(evictor._lru), None)
+        is_full = 0 < evictor.max_size_bytes < evictor._total_bytes + (_THREADS + 1) * size_bytes
+        if not is_full or oldest in evictor._pending_writes or evictor._lru.get(oldest) != size_bytes:
+            return
+        evictor._total_bytes -= evictor._lru.pop(oldest)
+    with contextlib.suppress(OSError):
+        os.replace(_path(store, f"{oldest}.bin"), draft)
+
+
 def _read_page(store: Any, stem: str, page: Page) -> bool:
-    path, evictor, checksum = _path(store, f"{stem}.bin"), store._evictor, bytearray(_CHECKSUM_BYTES)
+    path, trailer = _path(store, f"{stem}.bin"), _aligned_block()
+    # First, so that it is not the file that a write picks to reuse.
+    store._evictor.touch(stem, path)
     try:
-        with open(path, "rb", buffering=0) as file:
-            size_bytes = os.readv(file.fileno(), [*page, checksum])
+        size_bytes = _transfer(os.readv, path, os.O_RDONLY, [*page, trailer])
     except OSError:
         return False
-    if size_bytes != _file_bytes(page) or checksum != _checksum(page):
+    if size_bytes != _file_bytes(page) or trailer[:_CHECKSUM_BYTES] != _checksum(page, stem):
         # A write skips a file that exists, so a damaged one would never be replaced.
         erase_page(store, stem)
         return False
-    evictor.touch(stem, path)
     return True
+
+
+def _transfer(call: Callable[[int, Page], int], path: str, flags: int, buffers: Page) -> int:
+    """It bypasses the page cache, which on a host whose memory is the DRAM tier would only stall reads behind writes."""
+    try:
+        return _on_file(call, path, flags | os.O_DIRECT, buffers)
+    except OSError as error:
+        # The file system has no direct I/O, or the pool's pages are not aligned for it.
+        if error.errno not in (errno.EINVAL, errno.EFAULT):
+            raise
+        return _on_file(call, path, flags, buffers)
+
+
+def _on_file(call: Callable[[int, Page], int], path: str, flags: int, buffers: Page) -> int:
+    file = os.open(path, flags, 0o666)
+    try:
+        return call(file, buffers)
+    finally:
+        os.close(file)
+
+
+def _aligned_block() -> memoryview:
+    room = bytearray(2 * _BLOCK_BYTES)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(room)) % _BLOCK_BYTES
+    return memoryview(room)[start : start + _BLOCK_BYTES]
 
 
 def _path(store: Any, name: str) -> str:
@@ -121,11 +169,12 @@ def _path(store: Any, name: str) -> str:
 
 
 def _file_bytes(page: Page) -> int:
-    return sum(piece.nbytes for piece in page) + _CHECKSUM_BYTES
+    return sum(piece.nbytes for piece in page) + _BLOCK_BYTES
 
 
-def _checksum(page: Page) -> bytes:
-    checksum = 0
+def _checksum(page: Page, stem: str) -> bytes:
+    """It covers the name too, so that a file that was reused in mid-read cannot pass for the page that it held."""
+    checksum = zlib.crc32(stem.encode())
     for piece in page:
         checksum = zlib.crc32(piece, checksum)
     return checksum.to_bytes(_CHECKSUM_BYTES)

@@ -1,4 +1,4 @@
-"""The copies down that nobody orders. They differ from stock only for programs that a live hint gives some worth."""
+"""The copies that nobody orders. They differ from stock only for programs that a live hint gives some worth."""
 
 from itertools import takewhile
 from typing import Any
@@ -77,6 +77,11 @@ class WriteBackCache(OwnedCache):
         if own and self.enable_storage:
             names = [name for node in reversed(own) for name in node.hash_value]
             self.pages.offer_up(self.cache_controller.storage_backend, names)
+
+    def leaves_reading_to_daemon(self, req: Any) -> bool:
+        """The daemon sees what this program has on disk. Had a read been the better way, it would have waited for one."""
+        program = program_of(req)
+        return self._is_valued(program) and self.tree_core.ledger.ends_on_disk(program or "")
 
     def _is_valued(self, program: str | None) -> bool:
         standing = self.tree_core.eviction_strategy.standings.get(program or "")
