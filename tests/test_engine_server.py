@@ -1,6 +1,8 @@
+import asyncio
 from types import SimpleNamespace
 
 import pytest
+from starlette.applications import Starlette
 
 from aginfer.protocol import DEFAULT_THRESHOLDS, PAUSE_TTL_S, Hint, Mark, RankState, TierUsage, control_denial
 from aginfer_sglang import support
@@ -67,3 +69,23 @@ def test_unsupported_options_are_refused_by_name(option, value, named, capsys):
     with pytest.raises(SystemExit) as refusal:
         support.check_options(SimpleNamespace(**fine | {option: value}))
     assert refusal.value.code == 78 and named in capsys.readouterr().err
+
+
+def test_a_caller_that_leaves_in_mid_request_raises_nothing(monkeypatch):
+    pytest.importorskip("sglang")
+    from aginfer_sglang.server.routes import mount
+
+    monkeypatch.setenv("AGINFER_NOTIFY_URL", "http://127.0.0.1:1")
+    monkeypatch.delenv("AGINFER_TOKEN", raising=False)
+    mount(app := Starlette(), SimpleNamespace(ranks=1))
+    scope = {"type": "http", "method": "PUT", "path": "/aginfer/hints", "headers": [], "client": ("127.0.0.1", 1)}
+    sent = []
+
+    async def receive():
+        return {"type": "http.disconnect"}
+
+    async def send(message):
+        sent.append(message)
+
+    asyncio.run(app(scope, receive, send))
+    assert sent[0]["status"] == 400

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 from starlette.applications import Starlette
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
@@ -33,6 +33,8 @@ def mount(app: Starlette, link: Link) -> Control:
                 body = body_type and msgspec.json.decode(await request.body(), type=body_type)
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
                 return _json({"error": str(error)}, 400)
+            except ClientDisconnect:
+                return _json({"error": "the caller left before its request was whole"}, 400)
             return _json(await handle(body) or {})
 
         app.router.routes.append(Route(f"/aginfer/{name}", endpoint, methods=[method]))
