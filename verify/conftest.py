@@ -1,21 +1,12 @@
 import inspect
-import os
 import re
 
 import pytest
 
-from harness import processes
 from harness.stages import run_stage
 
 SOAK = "t20_soak"
 _STAGES_AND_IMPORTS = re.compile(r"^(?:async def stage_|from ).*\n(?:[ )].*\n|\n)*", re.MULTILINE)
-
-
-def pytest_configure():
-    """Each of pytest-xdist's workers keeps to its own ports, since one that is given out may lie unbound for long."""
-    if worker := os.environ.get("PYTEST_XDIST_WORKER"):
-        number, count = int(worker.removeprefix("gw")), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
-        processes._ports_given.update(port for port in range(1 << 16) if port % count != number)
 
 
 def group_of(stage):

@@ -33,8 +33,11 @@ def scratch():
 
 def free_port():
     """Below the range that outgoing connections draw from, so that it stays free while a server starts."""
+    # Each of pytest-xdist's workers keeps to its own ports, since one that is given out may lie unbound for long.
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
     for port in range(12000 + os.getpid() % 150 * 100, 30000):
-        if port not in _ports_given:
+        if port % workers == worker and port not in _ports_given:
             with socket.socket() as probe, contextlib.suppress(OSError):
                 probe.bind(("127.0.0.1", port))
                 _ports_given.add(port)
