@@ -113,6 +113,11 @@ def test_an_image_counts_as_a_thousand_tokens_and_is_told_from_another(image):
     assert Fingerprint(chat([image(other)])).repeats(Fingerprint(chat([image(one)]))) == 0
 
 
+def test_many_small_attachments_take_no_more_memory_than_their_body():
+    body = json.dumps({"messages": [{"data": "A" * 256}] * 1000}).encode()
+    assert len(prompt_bytes(read_fields(body))) <= len(body)
+
+
 def test_text_that_quotes_marks_and_images_counts_in_full():
     text = json.dumps(MARK | {"data": "A" * 9000, "url": "data:image/png;base64," + "A" * 9000})
     assert json.dumps(text).encode().rstrip(b'"}') in chat(text)

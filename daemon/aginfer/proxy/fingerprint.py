@@ -43,8 +43,8 @@ def _without_cache_marks(prompt: bytes) -> bytes:
 
 
 def _stand_in(attachment: re.Match[bytes]) -> bytes:
-    """An image makes about a thousand tokens, however many bytes encode it."""
-    return (b"%08x" % crc32(attachment[0])) * (_ATTACHMENT_BYTES // 8)
+    """An image makes about a thousand tokens, however large it is. Small ones must not make the prompt grow."""
+    return (b"%08x" % crc32(attachment[0])) * (min(len(attachment[0]), _ATTACHMENT_BYTES) // 8)
 
 
 class Fingerprint:
