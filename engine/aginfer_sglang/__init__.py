@@ -1,8 +1,8 @@
 """aginfer's SGLang plugin: mechanism only. Every module here is internal.
 
 `rank/` runs in each scheduler process and `server/` in the HTTP process. `seams`, `model_check`, `rank/cache`,
-`rank/tiers`, `rank/window*`, `rank/pages`, `rank/agent`, `server/link` and `cpu/` are the modules that reach
-into SGLang.
+`rank/tiers`, `rank/window*`, `rank/writeback`, `rank/pages`, `rank/agent`, `server/link` and `cpu/` are the modules
+that reach into SGLang.
 """
 
 import os

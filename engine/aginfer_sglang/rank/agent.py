@@ -19,8 +19,8 @@ from aginfer_sglang.messages import (
     Rerank,
     program_of,
 )
-from aginfer_sglang.rank.cache import OwnedCache
 from aginfer_sglang.rank.report import describe
+from aginfer_sglang.rank.writeback import WriteBackCache
 
 _COMMANDS = msgpack.Decoder(Command)
 
@@ -28,7 +28,7 @@ _COMMANDS = msgpack.Decoder(Command)
 class RankAgent:
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
-        self._cache: OwnedCache = scheduler.tree_cache
+        self._cache: WriteBackCache = scheduler.tree_cache
         self._rank: int = get_parallel().dp_rank or 0
         self._audited: bool = envs.SGLANG_ENABLE_TREE_CACHE_SANITY_CHECK.get()
         self._order = self._cache.tree_core.eviction_strategy

@@ -112,10 +112,6 @@ class OwnedCache(UnifiedRadixCache):
         params.component_registry_override = (params.component_registry_override or {}) | {TREE_WINDOW: OwnedWindows}
         super().__init__(params)
 
-    @property
-    def disk_read_token_s(self) -> float:
-        return 0.0
-
     def reset(self) -> None:
         super().reset()
         self.generation += 1
