@@ -85,3 +85,12 @@ def test_another_page_under_the_name_is_a_miss_and_is_erased(tmp_path):
     assert not disk.has(1)
     disk.write([1])
     assert disk.has(1) and disk.content(SLOTS - 1) == disk.content(1)
+
+
+def test_a_batch_does_not_lose_one_of_its_pages_to_make_room_for_another(tmp_path):
+    disk = Disk(tmp_path)
+    disk.write(range(CAP_PAGES))
+    for number in range(200):
+        oldest = next(iter(disk.store._evictor._lru)).removesuffix(disk.store.config_suffix)
+        assert disk.pages.write(disk.controller, [f"new{number}", oldest], [0, 1])
+        assert disk.store.exists(oldest)

@@ -346,7 +346,7 @@ def test_an_idle_engine_rebuilds_a_turn_whose_read_does_not_begin():
     world.disk_tokens = 100_000
     world.serve("held", 5000, "disk")
     world.arrive("held", 5100)
-    assert world.decide().gate.fetches == ["held"]
+    assert world.decide().gate.fetches.keys() == {"held"}
     world.now, world.units[0].locked = 3, True
     assert world.admitted() == []
     world.units[0].locked = False
@@ -360,7 +360,7 @@ def test_a_turn_is_rebuilt_if_its_read_would_not_pay(with_disk, read_token_s, wa
     with_disk.arrive("held", 5100)
     with_disk.now += waited_s
     gate = with_disk.decide().gate
-    assert gate.fetches == [] and [entry.missing_tokens for entry in gate.admissions] == [5100]
+    assert not gate.fetches and [entry.missing_tokens for entry in gate.admissions] == [5100]
 
 
 def test_a_backlog_on_the_disk_holds_up_no_warm_turn(with_disk):
@@ -370,7 +370,7 @@ def test_a_backlog_on_the_disk_holds_up_no_warm_turn(with_disk):
         with_disk.arrive(f"held{number}", 5100)
     with_disk.serve("warm", 5000)
     with_disk.now = 50
-    assert with_disk.decide().gate.fetches == ["held0", "held1", "held2"]
+    assert list(with_disk.decide().gate.fetches) == ["held0", "held1", "held2"]
     assert with_disk.policy.on_arrival(with_disk.arrive("warm", 5100), with_disk.view()).grounds == "warm"
 
 
@@ -388,3 +388,9 @@ def test_a_program_that_never_pauses_is_stopped_to_make_room_for_one_that_has_wa
     assert with_disk.moves() == [("a", ("disk",), ("dram",))]
     with_disk.units[0].tiers = ("disk",)
     assert with_disk.admitted() == [("b", "warm"), ("cold", "room")]
+
+
+def test_a_program_larger_than_dram_is_rebuilt(with_disk):
+    with_disk.serve("held", DRAM + 1000, "disk")
+    with_disk.arrive("held", DRAM + 1100)
+    assert with_disk.admitted() == [("held", "room")]

@@ -34,7 +34,7 @@ class Admission:
 @dataclass
 class GateDecision:
     admissions: list[Admission] = field(default_factory=list)
-    fetches: list[str] = field(default_factory=list)
+    fetches: dict[str, None] = field(default_factory=dict)
     """Held programs that are to be read from disk now, in order."""
     parked: list[Program] = field(default_factory=list)
     """Warm programs that wait for older turns, and may go to disk meanwhile."""
@@ -111,6 +111,7 @@ class _RankGate:
             read_s = needs.stored_tokens * rank.disk_read_token_s
             left_s = turn.arrived_at + self.settings.max_wait_s - self.now
             pays = disk_s + read_s < left_s and disk_pays(needs.stored_tokens, rank, self.tracker)
+            pays = pays and needs.stored_tokens <= rank.tiers["dram"].capacity_tokens
             if needs.is_warm or not (pays or self.view.is_being_read(turn.program)):
                 self.held[turn] = replace(needs, stored_tokens=0)
                 continue
@@ -237,7 +238,7 @@ class _RankGate:
         if turn.program.id not in fetches and (
             len(fetches) < self.settings.fetch_turns or self.view.is_being_read(turn.program)
         ):
-            fetches.append(turn.program.id)
+            fetches[turn.program.id] = None
             self.room_tokens -= self.held[turn].missing_tokens
 
     def _admit(self, turn: Turn, grounds: Grounds) -> None:

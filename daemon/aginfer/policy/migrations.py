@@ -55,8 +55,11 @@ def _tokens(units: Iterable[Unit]) -> int:
 def _paths_to_read(only_on_disk: list[Unit], programs: list[str]) -> Iterator[list[Unit]]:
     """A read of a path's last unit brings in all of it, so a path is left out if another read will take a part."""
     taken = {unit.hash for unit in only_on_disk if unit.locked}
-    for program in programs:
-        path = [unit for unit in only_on_disk if program in unit.programs]
+    paths: dict[str, list[Unit]] = {program: [] for program in programs}
+    for unit in only_on_disk:
+        for program in filter(paths.__contains__, unit.programs):
+            paths[program].append(unit)
+    for path in paths.values():
         if path and taken.isdisjoint(unit.hash for unit in path):
             taken.update(unit.hash for unit in path)
             yield path

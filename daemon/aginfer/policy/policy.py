@@ -63,10 +63,10 @@ class Policy:
         # A second plan from one reading would repeat the first.
         if view is not earlier:
             for state in view.state.ranks:
-                migrations += plan_migrations(state, ranking, gate.fetches, self.settings)
+                migrations += plan_migrations(state, ranking, list(gate.fetches), self.settings)
         paused = {turn.program.id: None for turn in tracker.held if ranking.values[turn.program.id] < IN_ENGINE_VALUE}
         marks = self._announcer.marks(paused, ended, now)
-        # Where nobody comes back there is nothing to rank, and with 0 the engine keeps to its own ways.
+        # Where nobody comes back there is nothing to rank, and with 0 the engine evicts and copies as stock does.
         values = dict.fromkeys(ranking.values, 0.0) if tracker.is_one_shot else ranking.values
         return Decisions(gate, marks, migrations, self._announcer.hints(values, now))
 

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import errno
 import logging
+import math
 import os
 import time
 import uuid
@@ -44,9 +45,8 @@ class Pages:
 
     @property
     def read_token_s(self) -> float:
-        return (
-            self._read_s / max(self._read_tokens, 1) * 0.5 ** ((time.monotonic() - self._read_at) / _PACE_HALF_LIFE_S)
-        )
+        fading = math.pow(0.5, (time.monotonic() - self._read_at) / _PACE_HALF_LIFE_S)
+        return self._read_s / max(self._read_tokens, 1) * fading
 
     def write(self, controller: Any, names: list[str], host_indices: Any) -> bool:
         return all(_for_each(self._writers, _write_page, controller, names, host_indices))
@@ -88,8 +88,9 @@ def _memory_at(address: int, size_bytes: int) -> memoryview:
 
 def _write_page(store: Any, stem: str, page: Page) -> bool:
     path, evictor, size_bytes = _path(store, f"{stem}.bin"), store._evictor, _file_bytes(page)
+    # In this order, and with a reused file renamed under the store's lock, a file that is seen here stays.
+    evictor.touch(stem, path)
     if os.path.isfile(path):
-        evictor.touch(stem, path)
         return True
     draft = _path(store, f".{uuid.uuid4().hex}.tmp")
     _reuse_oldest(store, size_bytes, draft)
@@ -120,8 +121,8 @@ def _reuse_oldest(store: Any, size_bytes: int, draft: str) -> None:
         if not is_full or oldest in evictor._pending_writes or evictor._lru.get(oldest) != size_bytes:
             return
         evictor._total_bytes -= evictor._lru.pop(oldest)
-    with contextlib.suppress(OSError):
-        os.replace(_path(store, f"{oldest}.bin"), draft)
+        with contextlib.suppress(OSError):
+            os.replace(_path(store, f"{oldest}.bin"), draft)
 
 
 def _read_page(store: Any, stem: str, page: Page) -> bool:
@@ -140,7 +141,7 @@ def _read_page(store: Any, stem: str, page: Page) -> bool:
 
 
 def _transfer(call: Callable[[int, Page], int], path: str, flags: int, buffers: Page) -> int:
-    """It bypasses the page cache, which on a host whose memory is the DRAM tier would only stall reads behind writes."""
+    """It bypasses the page cache, which stalls reads behind writes on a host whose memory is the DRAM tier."""
     try:
         return _on_file(call, path, flags | os.O_DIRECT, buffers)
     except OSError as error:

@@ -79,7 +79,7 @@ class WriteBackCache(OwnedCache):
             self.pages.offer_up(self.cache_controller.storage_backend, names)
 
     def leaves_reading_to_daemon(self, req: Any) -> bool:
-        """The daemon sees what this program has on disk. Had a read been the better way, it would have waited for one."""
+        """The daemon sees what this program has on disk. Were a read the better way, it would have ordered one."""
         program = program_of(req)
         return self._is_valued(program) and self.tree_core.ledger.ends_on_disk(program or "")
 
