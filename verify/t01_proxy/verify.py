@@ -1,8 +1,14 @@
 """The proxy: all five routes reach the engine and own KV, replies pass as they are, and a client may leave."""
 
 import asyncio
+import contextlib
 import gzip
+import re
+import shutil
+import ssl
+import subprocess
 import sys
+import unittest
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -16,9 +22,13 @@ from harness.clients import tokens
 from harness.daemons import run_daemon, stack
 from harness.engines import shared_engine
 from harness.fake_engine import CHAT, fake_engine
+from harness.processes import scratch
 from harness.stages import main, until
+from harness.wire import check_refusal
 
 SURELY_UNFINISHED_TOKENS = 3500
+OK = b"HTTP/1.1 200 OK\r\n"
+HELLO = OK + b"content-length: 5\r\n\r\nhello"
 
 
 async def stage_every_route_owns_kv():
@@ -136,6 +146,143 @@ async def stage_a_cut_stream_does_not_look_complete():
         with pytest.raises(httpx.RemoteProtocolError):
             await daemon.post(ROUTES[0], json=CHAT)
         assert len(engine.requests) == 1
+
+
+async def stage_a_client_that_does_not_read_holds_the_engine_back():
+    """The reply is far larger than the buffers of its four sockets."""
+    block, blocks, written, polls = bytes(range(256)) * 4096, 256, [], []
+
+    async def flood(request):
+        reply = web.StreamResponse()
+        await reply.prepare(request)
+        for number in range(blocks):
+            await reply.write(block)
+            written.append(number)
+        return reply
+
+    async with fake_engine() as engine, run_daemon(engine.url) as daemon:
+
+        async def stalled():
+            await daemon.call("GET", "/health")
+            polls.append(len(written))
+            return polls[-5:] == [len(written)] * 5
+
+        engine.generate = flood
+        async with daemon.stream("POST", ROUTES[0], json=CHAT) as reply:
+            await until(stalled, "the engine can write no more")
+            assert len(written) < blocks / 2
+            size, pattern = 0, block * 2
+            async for chunk in reply.aiter_raw():
+                assert pattern.startswith(chunk, size % len(block))
+                size += len(chunk)
+        assert size == blocks * len(block)
+
+
+async def stage_more_streams_than_a_round_serves_each_get_their_own_events():
+    streams, events = 80, 20
+    step = asyncio.Barrier(streams)
+
+    async def in_step(request):
+        reply = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await reply.prepare(request)
+        for event in range(events):
+            await step.wait()
+            await reply.write(f"data: {request.query_string} {event}\n\n".encode())
+        return reply
+
+    async with fake_engine() as engine, run_daemon(engine.url, "--mode", "observe") as daemon:
+        engine.generate = in_step
+        replies = await asyncio.gather(*(daemon.post(f"{ROUTES[0]}?{n}", json=CHAT) for n in range(streams)))
+        for number, reply in enumerate(replies):
+            assert reply.text == "".join(f"data: {number} {event}\n\n" for event in range(events))
+
+
+class ScriptedEngine:
+    """Answers each relayed request with `reply`, as it is. Control requests get a 503."""
+
+    def __init__(self):
+        self.reply, self.hangs_up = HELLO, False
+        self.heads, self.readers = [], []
+
+    @contextlib.asynccontextmanager
+    async def up(self, tls=None):
+        async with await asyncio.start_server(self._serve, "127.0.0.1", ssl=tls) as server:
+            yield f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+
+    async def _serve(self, reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(asyncio.IncompleteReadError, OSError):
+            while True:
+                head = await reader.readuntil(b"\r\n\r\n")
+                size = re.search(rb"(?i)content-length: (\d+)", head)
+                await reader.readexactly(int(size[1]) if size else 0)
+                if b"/aginfer/" in head:
+                    writer.write(b"HTTP/1.1 503 Busy\r\nconnection: close\r\n\r\n")
+                    return
+                self.heads.append(head)
+                self.readers.append(reader)
+                writer.write(self.reply)
+                if self.hangs_up:
+                    return
+
+
+async def stage_every_framing_of_a_reply_is_read():
+    engine = ScriptedEngine()
+    async with engine.up() as address, run_daemon(f"http://{address}", healthy=False) as daemon:
+        for engine.reply, engine.hangs_up in (
+            (b"HTTP/1.1 103 Early Hints\r\nx-other: 1\r\n\r\n" + HELLO, False),
+            (OK + b"transfer-encoding: chunked\r\n\r\n2\r\nhe\r\n3\r\nllo\r\n0\r\nx-other: 1\r\n\r\n", False),
+            (HELLO + OK + b"content-length: 5\r\nx-other: 1\r\n\r\nstray", False),
+            (OK + b"\r\nhello", True),
+        ):
+            reply = await daemon.post(ROUTES[0], json=CHAT)
+            assert (reply.status_code, reply.text) == (200, "hello") and "x-other" not in reply.headers, engine.reply
+
+        engine.reply, engine.hangs_up = HELLO.removesuffix(b"hello"), False
+        assert (await daemon.head("/v1/models")).headers["content-length"] == "5"
+        for engine.reply, engine.hangs_up in ((b"SSH-2.0\r\n", False), (OK, True)):
+            check_refusal(await daemon.post(ROUTES[0], json=CHAT), ROUTES[0], 502)
+        engine.reply = HELLO[:-1]
+        with pytest.raises(httpx.RemoteProtocolError):
+            await daemon.post(ROUTES[0], json=CHAT)
+        assert "Traceback" not in daemon.process.log
+
+
+async def stage_connections_are_kept_and_expire_and_nothing_is_sent_twice():
+    engine = ScriptedEngine()
+    async with engine.up() as address, run_daemon(f"http://{address}", healthy=False) as daemon:
+
+        async def is_reused():
+            replies = [await daemon.post(ROUTES[0], json=CHAT) for _ in range(2)]
+            assert all(reply.text == "hello" for reply in replies)
+            return engine.readers[-1] is engine.readers[-2]
+
+        await until(is_reused, "a connection serves two requests")
+        await until(engine.readers[-1].at_eof, "the daemon closes the idle connection")
+        await until(is_reused, "another takes its place")
+        engine.reply, engine.hangs_up, sent = b"", True, len(engine.heads)
+        check_refusal(await daemon.post(ROUTES[0], json=CHAT), ROUTES[0], 502)
+        assert len(engine.heads) == sent + 1
+
+
+async def stage_an_engine_url_may_have_tls_a_login_and_a_path():
+    if not shutil.which("openssl"):
+        raise unittest.SkipTest("it needs openssl")
+    key, certificate = scratch() / "key.pem", scratch() / "certificate.pem"
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=engine -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    engine, large = ScriptedEngine(), bytes(4 << 20)
+    engine.reply = OK + b"content-length: %d\r\n\r\n" % len(large) + large
+    async with engine.up(tls) as address:
+        url = f"https://me:secret@{address}/base/"
+        async with run_daemon(url, env={"SSL_CERT_FILE": str(certificate)}, healthy=False) as daemon:
+            for engine.hangs_up in (False, True):
+                assert (await daemon.post("/generate", content=large)).content == large
+        assert engine.heads[0].startswith(f"POST /base/generate HTTP/1.1\r\nhost: {address}\r\n".encode())
+        assert b"\r\nauthorization: Basic bWU6c2VjcmV0\r\n" in engine.heads[0]
+        async with run_daemon(url, healthy=False) as distrustful:
+            check_refusal(await distrustful.post("/generate", json=CHAT), "/generate", 502)
 
 
 if __name__ == "__main__":

@@ -29,6 +29,7 @@ from aginfer.protocol import Thresholds
 from aginfer.proxy.app import App
 from aginfer.proxy.relay import Relay
 from aginfer.proxy.routes import Proxy
+from aginfer.proxy.upstream import Upstream
 from aginfer.telemetry.dump import write_dump
 from aginfer.telemetry.gauges import Gauges
 from aginfer.telemetry.metrics import Metrics
@@ -80,9 +81,9 @@ class Daemon:
         policy = Policy(PolicySettings(settings.max_wait_s, thresholds))
         self._loop = ControlLoop(tracker, policy, self._reader, self._queue, self._sender, metrics)
         self._loop.mode = settings.mode
-        self._relay = Relay(settings.engine_url)
+        self._upstream = Upstream(settings.engine_url)
         self._recorder = Recorder(settings.record, metrics) if settings.record else None
-        self._proxy = Proxy(settings, self._loop, self._relay, metrics, self._recorder)
+        self._proxy = Proxy(settings, self._loop, Relay(self._upstream), metrics, self._recorder)
         metrics.registry.register(Gauges(self._loop, self._reader, self._queue, self._sender))
 
         control = ControlRoutes(settings.token, self._loop, self._reader, self._health, metrics)
@@ -109,13 +110,13 @@ class Daemon:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stop, 0, self._settings.drain_s)
         _tune_memory()
-        with self._recorder or contextlib.nullcontext():
+        with contextlib.closing(self._upstream), self._recorder or contextlib.nullcontext():
             await self._serve(listener)
         return self._status
 
     async def _serve(self, listener: socket.socket) -> None:
         log.info("daemon_started", host=self._settings.host, port=self._settings.port, mode=self._settings.mode)
-        async with self._client, self._relay:
+        async with self._client:
             reading = self._reader.run(self._loop.on_view, lambda error: self._sender.count_failure("state", error))
             jobs = [reading, self._loop.run(), self._sender.run(), self._fuse(), log_summaries(self._queue)]
             if os.environ.get("NOTIFY_SOCKET"):

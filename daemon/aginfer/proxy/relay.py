@@ -5,18 +5,17 @@ import contextlib
 import string
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
 from urllib.parse import quote
 
-import aiohttp
 import structlog
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
-from yarl import URL
 
 from aginfer.protocol import PROGRAM_HEADER, TOKEN_HEADER
+from aginfer.proxy.connection import Connection, Headers
 from aginfer.proxy.errors import RETRY_SOON
 from aginfer.proxy.reply import Reply, ReplyReader
+from aginfer.proxy.upstream import UnfitHeader, Upstream
 
 log = structlog.get_logger()
 
@@ -60,71 +59,54 @@ async def until_disconnect(receive: Receive) -> AsyncIterator[None]:
 
 
 class Relay:
-    def __init__(self, engine_url: str) -> None:
-        self._base = str(URL(engine_url)).rstrip("/")
-
-    async def __aenter__(self) -> Self:
-        self._session = aiohttp.ClientSession(
-            # SGLang closes a connection that idles for 5 s, and a generation must never be sent twice.
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2.0),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=10.0),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            skip_auto_headers=("accept", "accept-encoding", "content-type", "user-agent"),
-            auto_decompress=False,
-        )
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self._session.close()
+    def __init__(self, upstream: Upstream) -> None:
+        self._upstream = upstream
 
     async def forward(
         self, scope: Scope, body: bytes, send: Send, progress: Progress, added: Sequence[tuple[str, str]] = ()
     ) -> None:
         """Cancelling it closes the connection, which stops the turn. `added` headers go on the request and reply."""
-        async with await self._request(scope, body, added) as reply:
-            progress.status = reply.status
-            streamed = reply.content_type == "text/event-stream"
-            returned = [(name.lower(), value) for name, value in reply.raw_headers if name.lower() not in _NOT_RETURNED]
-            returned += [(name.encode(), value.encode()) for name, value in added]
-            if streamed and "x-accel-buffering" not in reply.headers:
-                returned.append((b"x-accel-buffering", b"no"))
-            await send({"type": "http.response.start", "status": reply.status, "headers": returned})
-            reader, on_first_token = ReplyReader(streamed), progress.on_first_token if streamed else None
+        query = quote(scope["query_string"], safe=string.punctuation)
+        target = quote(scope["path"]) + (query and f"?{query}")
+        own = [(name.encode(), value.encode()) for name, value in added]
+        forwarded = [header for header in scope["headers"] if header[0] not in _NOT_FORWARDED]
+        try:
+            connection = await self._upstream.send(scope["method"], target, forwarded + own, body)
             try:
                 # In a task of its own, each chunk resumes one coroutine and not the handler's whole stack.
-                await asyncio.create_task(_pump(reply.content, send, reader, on_first_token))
-            except aiohttp.ClientError as error:
-                log.warning("reply_cut", path=scope["path"], error=repr(error))
-                raise ReplyCut from None
+                await asyncio.create_task(_pump(connection, send, progress, own))
             finally:
-                if reply.status == 200 and (reader.has_stopped or reply.content.at_eof()):
-                    progress.outcome = reader.outcome()
+                self._upstream.release(connection)
+        except UnfitHeader:
+            raise HTTPException(400, "the request has a header that cannot be relayed") from None
+        except OSError as error:
+            if progress.status is None:
+                detail = f"the engine did not answer ({type(error).__name__})"
+                raise HTTPException(502, detail, RETRY_SOON | dict(added)) from None
+            log.warning("reply_cut", path=scope["path"], error=repr(error))
+            raise ReplyCut from None
         await send({"type": "http.response.body"})
 
-    async def _request(self, scope: Scope, body: bytes, added: Sequence[tuple[str, str]]) -> aiohttp.ClientResponse:
-        query = quote(scope["query_string"], safe=string.punctuation)
-        url = URL(self._base + quote(scope["path"]) + (query and f"?{query}"), encoded=True)
-        headers = [(k.decode(), v.decode(errors="replace")) for k, v in scope["headers"] if k not in _NOT_FORWARDED]
-        try:
-            return await self._session.request(
-                scope["method"], url, data=body or None, headers=[*headers, *added], allow_redirects=False
-            )
-        except aiohttp.ClientError as error:
-            detail = f"the engine did not answer ({type(error).__name__})"
-            raise HTTPException(502, detail, RETRY_SOON | dict(added)) from None
-        except ValueError:
-            raise HTTPException(400, "the request has a header that cannot be relayed") from None
 
-
-async def _pump(
-    source: aiohttp.StreamReader, send: Send, reader: ReplyReader, on_first_token: Callable[[], None] | None
-) -> None:
-    while chunk := await source.readany():
-        await send({"type": "http.response.body", "body": chunk, "more_body": True})
-        reader.feed(chunk)
-        if on_first_token and not _is_preamble(chunk):
-            on_first_token()
-            on_first_token = None
+async def _pump(connection: Connection, send: Send, progress: Progress, own: Headers) -> None:
+    progress.status, headers = await connection.read_head()
+    named = dict(headers)
+    streamed = named.get(b"content-type", b"").lower().startswith(b"text/event-stream")
+    returned = [header for header in headers if header[0] not in _NOT_RETURNED] + own
+    if streamed and b"x-accel-buffering" not in named:
+        returned.append((b"x-accel-buffering", b"no"))
+    await send({"type": "http.response.start", "status": progress.status, "headers": returned})
+    reader, awaits_first_token = ReplyReader(streamed), streamed
+    try:
+        while chunk := await connection.read():
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            reader.feed(chunk)
+            if awaits_first_token and not _is_preamble(chunk):
+                progress.on_first_token()
+                awaits_first_token = False
+    finally:
+        if progress.status == 200 and (reader.has_stopped or connection.at_end):
+            progress.outcome = reader.outcome()
 
 
 def _is_preamble(chunk: bytes) -> bool:
