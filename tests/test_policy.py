@@ -17,7 +17,7 @@ class World:
     """A tracker and a policy, beside an engine whose state is written by hand."""
 
     def __init__(self, **settings):
-        self.tracker, self.policy = Tracker(3600, 1000), Policy(PolicySettings(**{"max_wait_s": 60} | settings))
+        self.tracker, self.policy = Tracker(3600, 10_000), Policy(PolicySettings(**{"max_wait_s": 60} | settings))
         self.units, self.now = [], 0.0
         self.locked_tokens, self.disk_tokens, self.disk_read_token_s, self.max_stamp = 6000, 0, 0.0, 0
 
@@ -125,6 +125,66 @@ def test_in_a_rush_warm_turns_wait_outside_the_engine_until_the_due_have_entered
     for turn in crowd:
         full.tracker.finish(turn, None, full.now)
     assert full.admitted() == [("warm", "warm")]
+
+
+def test_a_rush_that_begins_long_before_the_limit_holds_no_warm_turn(full):
+    full.serve("warm", 5000)
+    for number in range(2000):
+        full.arrive(f"cold{number}", 2000)
+    assert full.decide().gate.obstacle == "rush"
+    assert full.policy.on_arrival(full.arrive("warm", 5100), full.view()).grounds == "warm"
+
+
+@pytest.mark.parametrize(("recent_turns", "passes"), [(1, True), (10, False)])
+def test_with_a_disk_a_rush_holds_a_light_program_only_briefly(full, recent_turns, passes):
+    full.disk_tokens = 100_000
+    for _ in range(recent_turns - 1):
+        full.serve("warm", 5000, tier=None)
+    full.serve("warm", 5000)
+    for number in range(30):
+        full.arrive(f"cold{number}", 26_000)
+    full.now = 20
+    full.arrive("warm", 5100)
+    assert "warm" not in dict(full.admitted())
+    full.now = 30
+    assert ("warm" in dict(full.admitted())) == passes
+
+
+@pytest.mark.parametrize("crowd", [60, 300, 2000])
+def test_the_back_of_a_long_line_counts_towards_a_rush(full, crowd):
+    full.policy.settings.max_wait_s = limit_s = 600
+    for number in range(crowd):
+        full.arrive(f"cold{number}", 5000)
+    work_s = crowd * full.tracker.prefill.seconds(0, 5000)
+    full.now = min(limit_s - 1, limit_s * 1.1 - work_s * 1.05)
+    assert full.admitted() == []
+    full.now = min(limit_s, limit_s * 1.1 - work_s * 0.95)
+    assert full.admitted()[0] == ("cold0", "deadline")
+
+
+def test_a_long_line_hides_no_turn_that_is_warm_or_has_kv(full):
+    full.policy.settings.max_wait_s = 3600
+    full.serve("warm", 5000)
+    full.serve("partly cached", 5000, cached=100)
+    for number in range(500):
+        full.arrive(f"cold{number}", 5000)
+    for name, tokens in {"warm": 5100, "partly cached": 5100, "small": 200}.items():
+        full.arrive(name, tokens)
+    decisions = full.decide()
+    assert [entry.turn.program.id for entry in decisions.gate.admissions] == ["warm", "small"]
+    assert Mark("partly cached", "paused") in decisions.marks
+    assert len(decisions.marks) == full.policy.settings.front_turns + 1
+
+
+def test_a_long_line_past_its_limit_enters_without_a_pause(full):
+    for number in range(200):
+        full.arrive(f"cold{number}", 5000)
+    full.now = 60
+    while full.tracker.held:
+        gate = full.decide().gate
+        assert gate.admissions and (gate.next_deadline == 60 or len(gate.admissions) == len(full.tracker.held))
+        for entry in gate.admissions:
+            full.tracker.admit(entry.turn, 0, full.now)
 
 
 def test_a_rush_holds_nobody_past_the_limit(full):
@@ -303,8 +363,8 @@ def test_a_disk_that_beats_a_rebuild_takes_those_not_expected_soon(with_disk, re
 
 
 def test_nothing_goes_to_disk_while_dram_has_room_or_enough_is_leaving(with_disk):
-    with_disk.serve("a", 7000)
-    with_disk.serve("b", 7000)
+    with_disk.serve("a", 6000)
+    with_disk.serve("b", 6000)
     with_disk.now = 100
     assert with_disk.moves() == []
     with_disk.units.append(Unit("leaving", None, 1000, ("dram",), ("ended",), True))
@@ -327,6 +387,15 @@ def test_a_held_program_is_read_while_it_waits_and_then_passes_as_warm(with_disk
     assert with_disk.admitted() == [("held", "warm")]
 
 
+def test_with_a_disk_room_goes_first_to_the_program_that_has_had_fewest_turns(with_disk):
+    for name, turns in {"heavy": 10, "light": 1}.items():
+        for _ in range(turns - 1):
+            with_disk.serve(name, 15_000, tier=None)
+        with_disk.serve(name, 15_000, "disk")
+        with_disk.arrive(name, 15_100)
+    assert with_disk.decide().gate.fetches == ["light"]
+
+
 def test_a_program_that_has_rewritten_its_prompt_is_not_read(with_disk):
     with_disk.serve("held", 5000, "disk")
     with_disk.arrive("held", 5100, start=9000)
@@ -346,7 +415,7 @@ def test_an_idle_engine_rebuilds_a_turn_whose_read_does_not_begin():
     world.disk_tokens = 100_000
     world.serve("held", 5000, "disk")
     world.arrive("held", 5100)
-    assert world.decide().gate.fetches.keys() == {"held"}
+    assert world.decide().gate.fetches == ["held"]
     world.now, world.units[0].locked = 3, True
     assert world.admitted() == []
     world.units[0].locked = False
@@ -370,7 +439,7 @@ def test_a_backlog_on_the_disk_holds_up_no_warm_turn(with_disk):
         with_disk.arrive(f"held{number}", 5100)
     with_disk.serve("warm", 5000)
     with_disk.now = 50
-    assert list(with_disk.decide().gate.fetches) == ["held0", "held1", "held2"]
+    assert with_disk.decide().gate.fetches == ["held0", "held1", "held2"]
     assert with_disk.policy.on_arrival(with_disk.arrive("warm", 5100), with_disk.view()).grounds == "warm"
 
 

@@ -37,9 +37,9 @@ def test_a_turn_is_admitted_or_dismissed_and_never_both(steps):
         results = {step: actions[step]() for step in steps}
         admitted = steps[0] == "pass"
         assert await held == ("admitted" if admitted else "aborted")
-        assert (tracker.turns_in_engine, results["dismiss"]) == (admitted, not admitted)
+        assert (len(tracker.in_engine), results["dismiss"]) == (admitted, not admitted)
         loop.finish(turn, None)
-        assert not (tracker.turns_in_engine or tracker.held or tracker.prefilling)
+        assert not (tracker.in_engine or tracker.held or tracker.prefilling)
 
     asyncio.run(race())
 

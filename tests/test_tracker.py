@@ -25,18 +25,18 @@ def test_a_turn_takes_its_program_through_each_state(tracker):
     turn = tracker.arrive("a", prompt(500), 0)
     assert (turn.program.state, list(tracker.held), list(tracker.open_programs)) == ("paused", [turn], ["a"])
     tracker.admit(turn, 500, 1)
-    assert (turn.program.state, list(tracker.prefilling), tracker.turns_in_engine) == ("reasoning", [turn], 1)
+    assert (turn.program.state, list(tracker.prefilling), len(tracker.in_engine)) == ("reasoning", [turn], 1)
     tracker.first_token(turn, 2)
     assert not tracker.prefilling
     tracker.finish(turn, Outcome("tool_calls", "read"), 3)
     assert (turn.program.state, turn.program.ending, turn.program.tokens) == ("acting", "first/tool_calls/read", 500)
-    assert not (tracker.held or tracker.open_programs or tracker.turns_in_engine)
+    assert not (tracker.held or tracker.open_programs or tracker.in_engine)
 
 
 def test_a_client_that_leaves_the_gate_changes_nothing(tracker):
     program = serve(tracker, "a", prompt(500))
     tracker.finish(tracker.arrive("a", prompt(900), 1), None, 2)
-    assert (program.tokens, program.served_turns, tracker.turns_in_engine, tracker.held) == (500, 1, 0, {})
+    assert (program.tokens, program.served_turns, len(tracker.in_engine), tracker.held) == (500, 1, 0, {})
 
 
 def test_a_program_is_open_until_its_last_turn_finishes(tracker):

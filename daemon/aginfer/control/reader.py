@@ -10,7 +10,7 @@ import msgspec
 import structlog
 
 from aginfer.errors import DeploymentError
-from aginfer.policy.view import EngineView
+from aginfer.policy.view import EngineView, memory_tokens
 from aginfer.protocol import PROTOCOL, EngineState
 from aginfer.telemetry.metrics import Metrics
 
@@ -62,7 +62,8 @@ class StateReader:
             else:
                 is_new = earlier is None or earlier.state.epoch != view.state.epoch
                 if is_new:
-                    log.info("engine_contact", epoch=view.state.epoch, capacity_tokens=view.capacity_tokens)
+                    capacity_tokens = sum(map(memory_tokens, view.state.ranks))
+                    log.info("engine_contact", epoch=view.state.epoch, capacity_tokens=capacity_tokens)
                 self._trouble = None
                 on_view(view, is_new)
             await asyncio.sleep(_SHORTEST_GAP_S)

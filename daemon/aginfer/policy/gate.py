@@ -1,10 +1,13 @@
 """Which held turns enter the engine now, and which are fetched from disk first."""
 
 from dataclasses import dataclass, field, replace
+from math import sqrt
 from typing import Literal
 
+from aginfer.policy.line import Line
 from aginfer.policy.needs import Needs, needs_of
 from aginfer.policy.ranking import Ranking, disk_pays
+from aginfer.policy.reads import plan_reads
 from aginfer.policy.settings import PolicySettings
 from aginfer.policy.view import EngineView, locked_share, memory_tokens
 from aginfer.programs.model import Program, Turn
@@ -18,8 +21,8 @@ _QUEUE_REPORT_LAG_S = 0.5
 """How long an admitted request may take to reach the scheduler, and so to show in a reading."""
 _READ_START_S = 2.0
 """How long an order to read may take to show in a reading."""
-_READ_LEAD_S = 3.0
-"""A read is urgent when it would end this close to its turn's limit."""
+_BACK_SAMPLES = 32
+"""The back of the line is judged by this many of its turns."""
 _PARKED_SHARE = 1 / 3
 """Of the warm turns behind a rush. The others would be wanted back too soon."""
 
@@ -34,7 +37,7 @@ class Admission:
 @dataclass
 class GateDecision:
     admissions: list[Admission] = field(default_factory=list)
-    fetches: dict[str, None] = field(default_factory=dict)
+    fetches: list[str] = field(default_factory=list)
     """Held programs that are to be read from disk now, in order."""
     parked: list[Program] = field(default_factory=list)
     """Warm programs that wait for older turns, and may go to disk meanwhile."""
@@ -46,15 +49,19 @@ class GateDecision:
 
 
 def decide_gate(
-    view: EngineView, tracker: Tracker, ranking: Ranking, settings: PolicySettings, now: float
+    view: EngineView, tracker: Tracker, line: Line, ranking: Ranking, settings: PolicySettings, now: float
 ) -> GateDecision:
     decision = GateDecision()
     held: dict[int, dict[Turn, Needs]] = {}
-    for turn in tracker.held:
+    for turn in line.front:
         held.setdefault(view.home(turn.program).rank, {})[turn] = needs_of(turn, view, settings)
     for rank in view.state.ranks:
         if rank.rank in held:
-            _RankGate(rank, held[rank.rank], view, tracker, settings, now, decision).decide(ranking)
+            # Programs with no KV are shared out evenly among the ranks.
+            back = line.back[:: len(view.state.ranks)]
+            _RankGate(rank, held[rank.rank], back, view, tracker, settings, now, decision).decide(ranking)
+    if line.back and decision.admissions:
+        decision.next_deadline = now
     return decision
 
 
@@ -64,11 +71,13 @@ class _RankGate:
 
     rank: RankState
     held: dict[Turn, Needs]
+    back: list[Turn]
     view: EngineView
     tracker: Tracker
     settings: PolicySettings
     now: float
     decision: GateDecision
+    fetches: dict[str, None] = field(default_factory=dict)
     room_tokens: float = 0.0
     backlog_s: float = 0.0
     queued: int = 0
@@ -77,15 +86,21 @@ class _RankGate:
 
     def decide(self, ranking: Ranking) -> None:
         self._take_stock(ranking)
-        for turn in [turn for turn in self.held if self.view.is_being_read(turn.program)] + self._plan_reads():
+        reads = plan_reads(self.held, self.rank, self.view, self.tracker, self.now)
+        for turn in reads.forgone:
+            self.held[turn] = replace(self.held[turn], stored_tokens=0)
+        for turn in [turn for turn in self.held if self.view.is_being_read(turn.program)] + reads.urgent:
             self._fetch(turn)
+        if self.has_disk:
+            for turn in filter(self._is_out_of_patience, self._warm()):
+                self._admit(turn, "warm")
         if not self._rush() and self.held:
             next_up = self._next_up() if self.has_disk else []
             self._pass_warm(next_up)
             self._hand_out_room(next_up or self._in_order())
+        self.decision.fetches += self.fetches
         if self.held:
-            deadline = next(iter(self.held)).arrived_at + self.settings.max_wait_s
-            self.decision.next_deadline = min(self.decision.next_deadline, deadline)
+            self.decision.next_deadline = min(self.decision.next_deadline, next(iter(self.held.values())).deadline)
 
     def _take_stock(self, ranking: Ranking) -> None:
         rank, view, settings = self.rank, self.view, self.settings
@@ -102,39 +117,19 @@ class _RankGate:
                 if is_unseen or (rank.queued and view.cached_tokens(turn.program) < turn.prompt_tokens * 0.9):
                     self.backlog_s += self._prefill_s(turn, turn.missing_tokens)
 
-    def _plan_reads(self) -> list[Turn]:
-        """Give up on the disk for turns that a rebuild serves better. Returns those whose reads must start now."""
-        rank, reads, urgent, disk_s = self.rank, [], 0, 0.0
-        for turn, needs in self.held.items():
-            if not needs.stored_tokens:
-                continue
-            read_s = needs.stored_tokens * rank.disk_read_token_s
-            left_s = turn.arrived_at + self.settings.max_wait_s - self.now
-            pays = disk_s + read_s < left_s and disk_pays(needs.stored_tokens, rank, self.tracker)
-            pays = pays and needs.stored_tokens <= rank.tiers["dram"].capacity_tokens
-            if needs.is_warm or not (pays or self.view.is_being_read(turn.program)):
-                self.held[turn] = replace(needs, stored_tokens=0)
-                continue
-            reads.append(turn)
-            disk_s += read_s
-            if disk_s + _READ_LEAD_S >= left_s:
-                urgent = len(reads)
-        return reads[:urgent]
+    def _is_out_of_patience(self, turn: Turn) -> bool:
+        """A long wait is most of the time of a program with few turns, and serving it costs the others little."""
+        settings = self.settings
+        return self._share_waited(turn) > settings.patience + settings.patience_per_turn * turn.program.recent_turns
 
     def _rush(self) -> bool:
-        """Feed in the due turns as fast as the engine takes them. While any are left, nothing else enters.
-
-        Were they let in at once, later turns would wait as long, but inside the engine, where they fill its memory.
-        """
+        """Feed in the due turns as fast as the engine takes them. Returns whether some are left."""
         settings = self.settings
         for turn in self._due():
-            if self.now >= turn.arrived_at + settings.max_wait_s:
+            if self.now >= self.held[turn].deadline:
                 self._admit(turn, "deadline")
             elif self.backlog_s > settings.prefill_backlog_s or self.queued >= settings.queue_turns:
-                warm = self._warm()
-                self.decision.parked += [last.program for last in warm[int(len(warm) * (1 - _PARKED_SHARE)) :]]
-                self.decision.closed_ranks.add(self.rank.rank)
-                self.decision.obstacle = "rush"
+                self._give_way_to(turn)
                 return True
             elif self.held[turn].stored_tokens:
                 self._fetch(turn)
@@ -142,19 +137,37 @@ class _RankGate:
                 self._admit(turn, "deadline")
         return False
 
+    def _give_way_to(self, due: Turn) -> None:
+        """Were warm turns let in, they would wait as long, but inside the engine, where they fill its memory."""
+        warm, self.decision.obstacle = self._warm(), "rush"
+        if self._share_waited(due) < self.settings.rush_hold_share:
+            for turn in warm:
+                self._admit(turn, "warm")
+        else:
+            self.decision.parked += [turn.program for turn in warm[int(len(warm) * (1 - _PARKED_SHARE)) :]]
+            self.decision.closed_ranks.add(self.rank.rank)
+
     def _due(self) -> list[Turn]:
         """The oldest turns, up to the last that has waited its limit or would be late with all before it served."""
-        settings, hit_s, count = self.settings, self.tracker.prefill.queued_hit_s, 0
+        hit_s, count = self.tracker.prefill.queued_hit_s, 0
         first_token_at = self.now + self.backlog_s + self.queued * hit_s
         for position, (turn, needs) in enumerate(self.held.items(), 1):
             first_token_at += hit_s + self._prefill_s(turn, needs.computed_tokens)
-            deadline = turn.arrived_at + settings.max_wait_s
-            # What is built with a disk behind it is kept, so putting it off saves no later rebuild.
-            is_kept = self.has_disk and not needs.is_warm and not needs.stored_tokens
-            late_s = settings.max_wait_s * (-settings.build_lead if is_kept else settings.overrun)
-            if self.now >= deadline or first_token_at >= deadline + late_s:
+            if self.now >= needs.deadline or self._is_late(needs, first_token_at):
                 count = position
+        stride = len(self.back) // _BACK_SAMPLES + 1
+        for turn in self.back[stride - 1 :: stride]:
+            first_token_at += stride * (hit_s + self._prefill_s(turn, turn.prompt_tokens))
+            if self._is_late(needs_of(turn, self.view, self.settings), first_token_at):
+                return list(self.held)
         return list(self.held)[:count]
+
+    def _is_late(self, needs: Needs, first_token_at: float) -> bool:
+        settings = self.settings
+        # What is built with a disk behind it is kept, so putting it off saves no later rebuild.
+        is_kept = self.has_disk and not needs.is_warm and not needs.stored_tokens
+        late_share = -settings.build_lead if is_kept else settings.overrun
+        return first_token_at >= needs.deadline + late_share * settings.max_wait_s
 
     def _next_up(self) -> list[Turn]:
         """The cold turns that have waited so long that room is made for them."""
@@ -179,7 +192,8 @@ class _RankGate:
         if self.tracker.is_one_shot:
             return self._cold()
         if self.has_disk:
-            return sorted(self._cold(), key=self._cost_s)
+            # Cheap turns keep throughput up, and a program that has had few turns suffers most from a wait.
+            return sorted(self._cold(), key=lambda turn: self._cost_s(turn) * sqrt(1 + turn.program.recent_turns))
         # The largest go first, so that those left to be evicted and rebuilt are the cheapest for their size.
         return sorted(self._cold(), key=lambda turn: self.held[turn].missing_tokens, reverse=True)
 
@@ -203,7 +217,7 @@ class _RankGate:
         for turn in turns:
             if self.held[turn].stored_tokens:
                 decision.obstacle = "disk_read" if fits(turn) else "no_room"
-                if (fits(turn) or self.is_idle) and self.queued + len(decision.fetches) < settings.queue_turns:
+                if (fits(turn) or self.is_idle) and self.queued + len(self.fetches) < settings.queue_turns:
                     self._fetch(turn)
             elif locked_share(self.rank) > settings.thresholds.theta_crit:
                 decision.obstacle = "hbm_locked"
@@ -221,8 +235,7 @@ class _RankGate:
         return [turn for turn, needs in self.held.items() if needs.is_warm]
 
     def _cold(self) -> list[Turn]:
-        fetches = self.decision.fetches
-        return [turn for turn, needs in self.held.items() if not needs.is_warm and turn.program.id not in fetches]
+        return [turn for turn, needs in self.held.items() if not needs.is_warm and turn.program.id not in self.fetches]
 
     def _share_waited(self, turn: Turn) -> float:
         return (self.now - turn.arrived_at) / self.settings.max_wait_s
@@ -233,8 +246,7 @@ class _RankGate:
         return self._prefill_s(turn, self.held[turn].computed_tokens) + decode_s
 
     def _fetch(self, turn: Turn) -> None:
-        fetches = self.decision.fetches
-        self.decision.obstacle = "disk_read"
+        fetches, self.decision.obstacle = self.fetches, "disk_read"
         if turn.program.id not in fetches and (
             len(fetches) < self.settings.fetch_turns or self.view.is_being_read(turn.program)
         ):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from aginfer.policy.announcer import Announcer
 from aginfer.policy.gate import Admission, GateDecision, decide_gate
+from aginfer.policy.line import line_up
 from aginfer.policy.migrations import plan_migrations
 from aginfer.policy.needs import needs_of
 from aginfer.policy.ranking import IN_ENGINE_VALUE, disk_pays, in_engine_value, open_value, rank
@@ -51,8 +52,9 @@ class Policy:
             self._announcer.start_over(view.state.max_stamp, view.state.paused)
         self._announcer.keep_above(view.state.max_stamp)
 
-        ranking = rank(view, tracker, self.settings, now)
-        gate = decide_gate(view, tracker, ranking, self.settings, now)
+        line = line_up(view, tracker, self.settings)
+        ranking = rank(view, tracker, line.front, self.settings, now)
+        gate = decide_gate(view, tracker, line, ranking, self.settings, now)
         self._closed_ranks = gate.closed_ranks
         for program in gate.parked:
             if disk_pays(program.tokens, view.home(program), tracker):
@@ -63,8 +65,8 @@ class Policy:
         # A second plan from one reading would repeat the first.
         if view is not earlier:
             for state in view.state.ranks:
-                migrations += plan_migrations(state, ranking, list(gate.fetches), self.settings)
-        paused = {turn.program.id: None for turn in tracker.held if ranking.values[turn.program.id] < IN_ENGINE_VALUE}
+                migrations += plan_migrations(state, ranking, gate.fetches, self.settings)
+        paused = {turn.program.id: None for turn in line.front if ranking.values[turn.program.id] < IN_ENGINE_VALUE}
         marks = self._announcer.marks(paused, ended, now)
         # Where nobody comes back there is nothing to rank, and with 0 the engine evicts and copies as stock does.
         values = dict.fromkeys(ranking.values, 0.0) if tracker.is_one_shot else ranking.values

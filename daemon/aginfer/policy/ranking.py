@@ -18,7 +18,7 @@ HELD_VALUE = 1e6
 @dataclass(frozen=True)
 class Ranking:
     values: dict[str, float] = field(default_factory=dict)
-    """What a token of each program's KV is worth. Programs with nothing in memory and no request are left out."""
+    """What a token of each program's KV is worth. Programs with nothing in memory may be left out."""
     spillable: set[str] = field(default_factory=set)
     """Programs that may go to disk."""
     committed_tokens: dict[int, float] = field(default_factory=lambda: defaultdict(float))
@@ -41,10 +41,10 @@ def disk_pays(tokens: int, home: RankState, tracker: Tracker) -> bool:
     return "disk" in home.tiers and tokens * home.disk_read_token_s < rebuild_delay_s
 
 
-def rank(view: EngineView, tracker: Tracker, settings: PolicySettings, now: float) -> Ranking:
+def rank(view: EngineView, tracker: Tracker, held: list[Turn], settings: PolicySettings, now: float) -> Ranking:
     ranking = Ranking()
     values, committed = ranking.values, ranking.committed_tokens
-    for program in tracker.open_programs.values():
+    for program in dict.fromkeys(turn.program for turn in (*tracker.in_engine, *held)):
         home = view.home(program)
         committed[home.rank] += view.footprint_tokens(program)
         if program.in_engine:

@@ -25,17 +25,24 @@ class PolicySettings:
     """Cold turns stop entering while the engine has this much prefill to do, since warm ones queue behind them."""
     queue_turns: int = 6
     """Due turns and fetches wait while this many are in the engine's queue, or on their way from disk."""
+    rush_hold_share: float = 0.25
+    """A rush holds warm turns too once its oldest turn has waited this share of `max_wait_s`."""
+    front_turns: int = 64
+    """Of the held turns with no KV, a pass looks only at those among this many of the oldest."""
 
     # With a disk that pays
 
     spill_after_s: float = 6.0
     spill_after_reads: float = 5.0
     """An idle program may go to disk if it is not expected for that long, and this many times its read's length."""
-    dram_fill: float = 0.7
+    dram_fill: float = 0.6
     """It goes when DRAM is fuller than this. The rest takes what arrives during a write, and the copies of HBM."""
     rotation_share: float = 0.25
     """In this last share of a turn's wait, warm programs are stopped to make its room, each for as long at most."""
     build_lead: float = 0.15
     """In place of `overrun`, for a turn that must be computed: it is due this share of `max_wait_s` early."""
+    patience: float = 0.05
+    patience_per_turn: float = 0.1
+    """A warm turn waits behind a rush for that share of `max_wait_s`, and this for each of its recent turns."""
     fetch_turns: int = 3
     """The reads under way at once."""

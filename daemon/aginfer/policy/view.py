@@ -39,7 +39,6 @@ class EngineView:
                     self._cached_tokens[program] += cached
                     self._shared_savings[program] += savings
                     self._homes[program] = rank
-        self.capacity_tokens = sum(map(memory_tokens, state.ranks))
         residents = Counter(rank.rank for rank in self._homes.values())
         self._emptiest = min(state.ranks, key=lambda rank: residents[rank.rank])
 

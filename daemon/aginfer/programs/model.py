@@ -53,6 +53,8 @@ class Program:
     """The context of its latest served turn."""
     turns: list[Turn] = field(default_factory=list)
     served_turns: int = 0
+    recent_turns: float = 0.0
+    """The served turns of its latest burst. They fade while it is idle, and not while it waits."""
     prompt: Prompt | None = None
     token_scale: float | None = None
     served_at: float = float("-inf")

@@ -10,7 +10,9 @@ _REVIEW_INTERVAL_S = 2.0
 _TOMBSTONE_S = 30.0
 _END_REPEAT_S = 2.0
 _SHORTEST_REWRITE_TOKENS = 256
-_RECENT_TURNS = 32
+_BURST_HALF_LIFE_S = 30.0
+_LONGEST_BURST_TURNS = 20
+_SHARE_WINDOW_TURNS = 32
 _ONE_SHOT_SHARE = 0.02
 _ONE_SHOT_EXPIRY_S = 60.0
 """Otherwise every request of the last hour would still own the system prompt, and be ranked in each pass."""
@@ -33,10 +35,10 @@ class Tracker:
         """Least recently active first."""
         self.held: dict[Turn, None] = {}
         """Oldest first."""
+        self.in_engine: dict[Turn, None] = {}
         self.prefilling: dict[Turn, None] = {}
         self.open_programs: dict[str, Program] = {}
         """Those with a turn held or in the engine."""
-        self.turns_in_engine = 0
         self.returns = ReturnTimes()
         self.prefill = PrefillCost()
 
@@ -54,6 +56,8 @@ class Tracker:
         # A program adopted from the engine has no prompt on record, and is taken to continue.
         repeated = round(prompt.repeats(program.prompt) * scale) if program.prompt else program.tokens
         turn = Turn(program, prompt, now, tokens, min(repeated, tokens))
+        if not program.turns:
+            program.recent_turns *= 0.5 ** ((now - program.idle_since) / _BURST_HALF_LIFE_S)
         program.turns.append(turn)
         self.open_programs[program_id] = program
         program.ended, program.ending = False, None
@@ -63,8 +67,7 @@ class Tracker:
     def admit(self, turn: Turn, missing_tokens: int, now: float) -> None:
         del self.held[turn]
         turn.admitted_at, turn.missing_tokens = now, missing_tokens
-        self.prefilling[turn] = None
-        self.turns_in_engine += 1
+        self.in_engine[turn] = self.prefilling[turn] = None
 
     def first_token(self, turn: Turn, now: float) -> None:
         admitted_at = now if turn.admitted_at is None else turn.admitted_at
@@ -80,8 +83,8 @@ class Tracker:
         if not program.turns:
             del self.open_programs[program.id]
         self.held.pop(turn, None)
+        self.in_engine.pop(turn, None)
         self.prefilling.pop(turn, None)
-        self.turns_in_engine -= turn.admitted_at is not None
         program.idle_since = now
         self.programs[program.id] = self.programs.pop(program.id)
         if outcome is not None:
@@ -171,7 +174,7 @@ class Tracker:
         if turn.first_token_at is not None:
             cached = tokens - turn.missing_tokens if outcome.cached_tokens is None else outcome.cached_tokens
             self.prefill.observe(max(cached, 0), tokens, turn.at_head_s, was_queued=turn.was_queued)
-        self._continuing_share += (bool(program.tokens) - self._continuing_share) / _RECENT_TURNS
+        self._continuing_share += (bool(program.tokens) - self._continuing_share) / _SHARE_WINDOW_TURNS
         comparable = min(program.tokens, turn.prompt_tokens)
         rewritten = comparable >= _SHORTEST_REWRITE_TOKENS and turn.repeated_tokens < comparable / 2
         program.rewrites = program.rewrites + 1 if rewritten else 0
@@ -179,6 +182,7 @@ class Tracker:
         program.ending = f"{'later' if program.served_turns else 'first'}/{outcome.stop}/{outcome.tool}"
         program.tokens, program.prompt, program.served_at = tokens, prompt, now
         program.served_turns += 1
+        program.recent_turns = min(program.recent_turns + 1, _LONGEST_BURST_TURNS)
         parent = self.programs.get(program.parent or "")
         if parent and parent is not program and parent.ending is not None:
             parent.ending = "subagent"

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from itertools import count
 
+from aginfer.policy.needs import SHORTEST_READ_TOKENS
 from aginfer.simulator.cache import Cache
 from aginfer.simulator.clock import Clock
 from aginfer.simulator.hardware import Hardware
 from aginfer.simulator.tree import Node
 
-_SHORTEST_READ_TOKENS = 256
 _PACE_STEP = 0.3
 
 
@@ -57,7 +57,7 @@ class Disk:
     def readable_tokens(self, tip: Node) -> int:
         """Those that a read would add to the path's prefix in memory."""
         tokens = sum(node.stored - node.cached for node in _readable(tip)) if self.capacity_tokens else 0
-        return tokens if tokens >= _SHORTEST_READ_TOKENS else 0
+        return tokens if tokens >= SHORTEST_READ_TOKENS else 0
 
     def read(self, tip: Node, then: Callable[[], None]) -> bool:
         """Returns whether it began. The room in DRAM is taken from the start."""

@@ -39,7 +39,7 @@ class Gauges(Collector):
             ("observing", "Whether the daemon is in observe mode.", self._loop.mode == "observe"),
             ("held_requests", "Requests at the gate.", len(tracker.held)),
             ("held_oldest_age_seconds", "The longest present wait at the gate.", oldest_held_s),
-            ("engine_requests", "Requests relayed and not yet finished.", tracker.turns_in_engine),
+            ("engine_requests", "Requests relayed and not yet finished.", len(tracker.in_engine)),
             ("outbound_oldest_age_seconds", "The age of the oldest undelivered work.", queue.oldest_age_s(now)),
             ("outbound_consecutive_failures", "Failures since the last success.", self._sender.consecutive_failures),
         ):
