@@ -18,7 +18,7 @@ class World:
 
     def __init__(self, **settings):
         self.tracker, self.policy = Tracker(3600, 10_000), Policy(PolicySettings(**{"max_wait_s": 60} | settings))
-        self.units, self.now = [], 0.0
+        self.units, self.now, self.queued = [], 0.0, 0
         self.locked_tokens, self.disk_tokens, self.disk_read_token_s, self.max_stamp = 6000, 0, 0.0, 0
 
     def arrive(self, name, tokens, start=0):
@@ -43,7 +43,7 @@ class World:
         tiers = {"hbm": usage("hbm", HBM, self.locked_tokens), "dram": usage("dram", DRAM)}
         if self.disk_tokens:
             tiers["disk"] = usage("disk", self.disk_tokens)
-        ranks = [RankState(0, 1, 0, tiers, self.units, disk_read_token_s=self.disk_read_token_s)]
+        ranks = [RankState(0, 1, self.queued, tiers, self.units, disk_read_token_s=self.disk_read_token_s)]
         return EngineView(EngineState(PROTOCOL, "epoch", 1, 1, self.max_stamp, [], ranks), self.now)
 
     def decide(self):
@@ -394,6 +394,15 @@ def test_with_a_disk_room_goes_first_to_the_program_that_has_had_fewest_turns(wi
         with_disk.serve(name, 15_000, "disk")
         with_disk.arrive(name, 15_100)
     assert with_disk.decide().gate.fetches == ["light"]
+
+
+@pytest.mark.parametrize(("queued", "fetches"), [(12, []), (20, ["p1", "p2", "p3"])])
+def test_turns_that_entered_unread_are_read_in_a_long_queue_if_there_is_time(with_disk, queued, fetches):
+    with_disk.disk_read_token_s, with_disk.queued = 1e-6, queued
+    for number in range(queued):
+        with_disk.serve(f"p{number}", 5000, "disk")
+        with_disk.tracker.admit(with_disk.arrive(f"p{number}", 5100), 5100, with_disk.now)
+    assert with_disk.moves() == [(name, ("dram",), ()) for name in fetches]
 
 
 def test_a_program_that_has_rewritten_its_prompt_is_not_read(with_disk):

@@ -48,6 +48,33 @@ async def stage_the_engine_reads_for_itself_unless_the_daemon_is_in_charge():
         assert hits == {"valued": {}, "unhinted": {"disk": SIZE}}
 
 
+async def stage_a_turn_in_the_engines_queue_gains_from_a_read():
+    prompt = tokens(SIZE + 3)
+    async with shared_engine().client() as engine:
+
+        async def has(running, queued):
+            rank = (await engine.state())["ranks"][0]
+            return (rank["running"], rank["queued"]) == (running, queued)
+
+        await engine.turn("queued", prompt)
+        answer = await engine.turn("queued", prompt)
+        await engine.move("queued", ["disk"], ["hbm", "dram"])
+        await engine.hint({"queued": 1})
+        # Each reserves most of HBM for its reply, so the second waits, and all behind it.
+        blockers = [asyncio.create_task(engine.turn(name, tokens(8), HBM_TOKENS * 3 // 4)) for name in "ab"]
+        await until(lambda: has(1, 1), "one request runs and one waits")
+        turn = asyncio.create_task(engine.turn("queued", prompt))
+        await until(lambda: has(1, 2), "the turn is queued")
+        (unit,) = await engine.units("queued")
+        assert not (await engine.migrate((unit, ["dram"], [])))["skipped"]
+        await until(lambda: engine.resident("queued", ["dram"]), "it has been read")
+        for blocker in blockers:
+            blocker.cancel()
+        again = await turn
+        assert again.hits == {"dram": SIZE}
+        assert again.same_as(answer)
+
+
 async def stage_programs_that_memory_cannot_hold_return_to_a_hit():
     prompts = {f"p{number}": tokens(SIZE + 3) for number in range(30)}
     async with stack(shared_engine()) as (daemon, engine), busy(daemon):

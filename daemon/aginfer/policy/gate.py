@@ -7,7 +7,7 @@ from typing import Literal
 from aginfer.policy.line import Line
 from aginfer.policy.needs import Needs, needs_of
 from aginfer.policy.ranking import Ranking, disk_pays
-from aginfer.policy.reads import plan_reads
+from aginfer.policy.reads import plan_reads, reads_for_queue
 from aginfer.policy.settings import PolicySettings
 from aginfer.policy.view import EngineView, locked_share, memory_tokens
 from aginfer.programs.model import Program, Turn
@@ -38,7 +38,7 @@ class Admission:
 class GateDecision:
     admissions: list[Admission] = field(default_factory=list)
     fetches: list[str] = field(default_factory=list)
-    """Held programs that are to be read from disk now, in order."""
+    """Programs that are to be read from disk now, in order."""
     parked: list[Program] = field(default_factory=list)
     """Warm programs that wait for older turns, and may go to disk meanwhile."""
     closed_ranks: set[int] = field(default_factory=set)
@@ -56,10 +56,12 @@ def decide_gate(
     for turn in line.front:
         held.setdefault(view.home(turn.program).rank, {})[turn] = needs_of(turn, view, settings)
     for rank in view.state.ranks:
+        fetches = dict.fromkeys(reads_for_queue(rank, view, tracker, settings))
         if rank.rank in held:
             # Programs with no KV are shared out evenly among the ranks.
             back = line.back[:: len(view.state.ranks)]
-            _RankGate(rank, held[rank.rank], back, view, tracker, settings, now, decision).decide(ranking)
+            _RankGate(rank, held[rank.rank], back, fetches, view, tracker, settings, now, decision).decide(ranking)
+        decision.fetches += fetches
     if line.back and decision.admissions:
         decision.next_deadline = now
     return decision
@@ -72,12 +74,12 @@ class _RankGate:
     rank: RankState
     held: dict[Turn, Needs]
     back: list[Turn]
+    fetches: dict[str, None]
     view: EngineView
     tracker: Tracker
     settings: PolicySettings
     now: float
     decision: GateDecision
-    fetches: dict[str, None] = field(default_factory=dict)
     room_tokens: float = 0.0
     backlog_s: float = 0.0
     queued: int = 0
@@ -98,7 +100,6 @@ class _RankGate:
             next_up = self._next_up() if self.has_disk else []
             self._pass_warm(next_up)
             self._hand_out_room(next_up or self._in_order())
-        self.decision.fetches += self.fetches
         if self.held:
             self.decision.next_deadline = min(self.decision.next_deadline, next(iter(self.held.values())).deadline)
 

@@ -46,3 +46,5 @@ class PolicySettings:
     """A warm turn waits behind a rush for that share of `max_wait_s`, and this for each of its recent turns."""
     fetch_turns: int = 3
     """The reads under way at once."""
+    read_ahead_turns: int = 12
+    """When the engine's queue is longer than this, those in this many first places are read from disk in it."""
