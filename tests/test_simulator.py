@@ -134,6 +134,18 @@ def test_what_has_left_memory_is_read_from_a_disk_that_still_has_it(disk_tokens,
     assert again.first_token_s - again.sent_s == pytest.approx(cached_tokens * 1e-3, abs=0.1)
 
 
+@pytest.mark.parametrize(("disk_tokens", "first_to_go"), [(7 * SIZE, "b"), (8 * SIZE, "a")])
+def test_only_a_tight_disk_gives_up_the_pages_of_a_program_that_has_come_back(disk_tokens, first_to_go):
+    engine = Rig(Hardware(hbm_tokens=2 * SIZE, dram_tokens=2 * SIZE, disk_tokens=disk_tokens)).engine
+    tips = {}
+    for name in "ab":
+        tips[name] = engine.cache.tree.reach(BlockPrompt((range(ord(name), ord(name) + 1),), SIZE, SIZE), name)
+        engine.plugin.claim(name, tips[name])
+        engine.disk.store(tips[name], SIZE)
+    engine.disk.offer_up(tips["b"])
+    assert min(tips, key=lambda name: tips[name].stored_at) == first_to_go
+
+
 @pytest.mark.parametrize(
     ("policy", "disk_tokens"), [*((policy, 0) for policy in runs.POLICIES), ("aginfer", 90_000), ("stock", 90_000)]
 )

@@ -10,6 +10,7 @@ from aginfer.simulator.hardware import Hardware
 from aginfer.simulator.tree import Node
 
 _PACE_STEP = 0.3
+_ROOMY_RATIO = 2
 
 
 class Disk:
@@ -49,7 +50,9 @@ class Disk:
         self._transfer(node, max(0, end - max(start, node.stored)) * self._hardware.disk_write_token_s, finish)
 
     def offer_up(self, tip: Node) -> None:
-        """Make what the path's owner has to itself the first to be evicted."""
+        """On a tight disk, make what the path's owner has to itself the first to be evicted."""
+        if self.capacity_tokens >= _ROOMY_RATIO * (self._hardware.hbm_tokens + self._hardware.dram_tokens):
+            return
         for node in tip.lineage():
             if len(node.owners) == 1:
                 node.stored_at = 0

@@ -12,6 +12,8 @@ from aginfer_sglang.rank.tiers import is_pinned
 
 _ROOMY_HBM_SHARE = 0.5
 """With more than this free, no eviction is near."""
+_ROOMY_DISK_RATIO = 2
+"""A disk this many times the size of memory can keep second copies, which spare writing them again."""
 
 
 class WriteBackCache(OwnedCache):
@@ -74,9 +76,13 @@ class WriteBackCache(OwnedCache):
     def _offer_up_disk_copy(self, tip: Node) -> None:
         """A program that has come back no longer depends on its pages, and those that are still away do."""
         own = [node for node in lineage(tip) if node.tag.on_disk and len(node.tag.claims) == 1]
-        if own and self.enable_storage:
+        if own and self.enable_storage and self._is_disk_tight():
             names = [name for node in reversed(own) for name in node.hash_value]
             self.pages.offer_up(self.cache_controller.storage_backend, names)
+
+    def _is_disk_tight(self) -> bool:
+        tiers = self.tiers
+        return tiers.disk_capacity_tokens < _ROOMY_DISK_RATIO * (tiers.hbm_capacity_tokens + tiers.dram_capacity_tokens)
 
     def leaves_reading_to_daemon(self, req: Any) -> bool:
         """The daemon sees what this program has on disk. Were a read the better way, it would have ordered one."""
