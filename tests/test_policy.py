@@ -396,12 +396,16 @@ def test_with_a_disk_room_goes_first_to_the_program_that_has_had_fewest_turns(wi
     assert with_disk.decide().gate.fetches == ["light"]
 
 
+@pytest.mark.parametrize("unstreamed", [0, 15])
 @pytest.mark.parametrize(("queued", "fetches"), [(12, []), (20, ["p1", "p2", "p3"])])
-def test_turns_that_entered_unread_are_read_in_a_long_queue_if_there_is_time(with_disk, queued, fetches):
+def test_turns_that_entered_unread_are_read_in_a_long_queue_if_there_is_time(with_disk, unstreamed, queued, fetches):
     with_disk.disk_read_token_s, with_disk.queued = 1e-6, queued
+    for number in range(unstreamed):
+        with_disk.tracker.admit(with_disk.arrive(f"decoding{number}", 10), 10, with_disk.now)
     for number in range(queued):
         with_disk.serve(f"p{number}", 5000, "disk")
         with_disk.tracker.admit(with_disk.arrive(f"p{number}", 5100), 5100, with_disk.now)
+    with_disk.now += 1
     assert with_disk.moves() == [(name, ("dram",), ()) for name in fetches]
 
 

@@ -17,8 +17,6 @@ from aginfer.protocol import RankState
 Grounds = Literal["open", "warm", "room", "idle", "deadline"]
 Obstacle = Literal["no_room", "hbm_locked", "prefill_backlog", "disk_read", "rush"]
 
-_QUEUE_REPORT_LAG_S = 0.5
-"""How long an admitted request may take to reach the scheduler, and so to show in a reading."""
 _READ_START_S = 2.0
 """How long an order to read may take to show in a reading."""
 _BACK_SAMPLES = 32
@@ -111,11 +109,10 @@ class _RankGate:
         self.queued = rank.queued
         for turn in self.tracker.prefilling:
             if view.home(turn.program) is rank:
-                admitted_at = turn.admitted_at or 0.0
-                self.queued += admitted_at >= view.read_at
+                self.queued += (turn.admitted_at or 0.0) >= view.read_at
                 # A reply that is not streamed shows no first token, so the engine's word counts too.
-                is_unseen = view.read_at < admitted_at + _QUEUE_REPORT_LAG_S
-                if is_unseen or (rank.queued and view.cached_tokens(turn.program) < turn.prompt_tokens * 0.9):
+                is_waiting = rank.queued and view.cached_tokens(turn.program) < turn.prompt_tokens * 0.9
+                if is_waiting or not view.has_seen(turn):
                     self.backlog_s += self._prefill_s(turn, turn.missing_tokens)
 
     def _is_out_of_patience(self, turn: Turn) -> bool:

@@ -1,7 +1,6 @@
 """Which turns are read from disk, and which are better rebuilt."""
 
 from dataclasses import dataclass, field
-from itertools import islice
 
 from aginfer.policy.needs import Needs, needs_of
 from aginfer.policy.ranking import disk_pays
@@ -50,8 +49,10 @@ def reads_for_queue(rank: RankState, view: EngineView, tracker: Tracker, setting
         return []
     programs: list[str] = []
     head_s = disk_s = 0.0
-    queue = (turn for turn in tracker.prefilling if view.home(turn.program) is rank)
-    for turn in islice(queue, settings.read_ahead_turns):
+    queue = [turn for turn in tracker.prefilling if view.home(turn.program) is rank]
+    # A reply that is not streamed shows no first token, so the oldest of these may be decoding.
+    decoding = max(0, sum(view.has_seen(turn) for turn in queue) - rank.queued)
+    for turn in queue[decoding : decoding + settings.read_ahead_turns]:
         needs = needs_of(turn, view, settings)
         computed_tokens, read_s = needs.missing_tokens, needs.stored_tokens * rank.disk_read_token_s
         is_in_time = view.is_being_read(turn.program) or disk_s + read_s < head_s

@@ -2,8 +2,11 @@
 
 from collections import Counter, defaultdict
 
-from aginfer.programs.model import Program
+from aginfer.programs.model import Program, Turn
 from aginfer.protocol import EngineState, RankState, Unit
+
+_QUEUE_REPORT_LAG_S = 0.5
+"""How long an admitted request may take to reach the scheduler, and so to show in a reading."""
 
 
 def in_memory(unit: Unit) -> bool:
@@ -53,6 +56,9 @@ class EngineView:
     def kept_tokens(self, program: Program) -> int:
         """How much of it is in any tier."""
         return program.tokens if program.served_at >= self.read_at else self.owned_tokens.get(program.id, 0)
+
+    def has_seen(self, turn: Turn) -> bool:
+        return turn.admitted_at is not None and self.read_at >= turn.admitted_at + _QUEUE_REPORT_LAG_S
 
     def is_being_read(self, program: Program) -> bool:
         return program.id in self._being_read
