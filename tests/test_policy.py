@@ -212,6 +212,20 @@ def test_each_data_parallel_rank_has_its_own_room():
     assert [entry.turn.program.id for entry in gate.admissions] == ["on the free rank"] and gate.obstacle == "no_room"
 
 
+def test_a_long_line_on_one_rank_hides_no_turn_from_an_idle_rank():
+    world = World(max_wait_s=3600)
+    world.serve("busy", HBM + DRAM)
+    world.run("busy", HBM + DRAM)
+    for number in range(100):
+        world.serve(f"held{number}", 5000, cached=10)
+        world.arrive(f"held{number}", 5100)
+    world.arrive("new", 5000)
+    state = world.view().state
+    state.ranks.append(replace(World().view().state.ranks[0], rank=1))
+    gate = world.policy.decide(EngineView(state, world.now), world.tracker, [], world.now).gate
+    assert [(entry.turn.program.id, entry.grounds) for entry in gate.admissions] == [("new", "idle")]
+
+
 def test_an_idle_engine_gets_one_turn_even_with_no_room():
     world = World()
     world.serve("resident", HBM + DRAM)

@@ -4,11 +4,8 @@ import asyncio
 import contextlib
 import gzip
 import re
-import shutil
-import ssl
-import subprocess
+import socket
 import sys
-import unittest
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -22,8 +19,8 @@ from harness.clients import tokens
 from harness.daemons import run_daemon, stack
 from harness.engines import shared_engine
 from harness.fake_engine import CHAT, fake_engine
-from harness.processes import scratch
 from harness.stages import main, until
+from harness.tls import self_signed
 from harness.wire import check_refusal
 
 SURELY_UNFINISHED_TOKENS = 3500
@@ -265,13 +262,7 @@ async def stage_connections_are_kept_and_expire_and_nothing_is_sent_twice():
 
 
 async def stage_an_engine_url_may_have_tls_a_login_and_a_path():
-    if not shutil.which("openssl"):
-        raise unittest.SkipTest("it needs openssl")
-    key, certificate = scratch() / "key.pem", scratch() / "certificate.pem"
-    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=engine -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(certificate, key)
+    tls, certificate = self_signed()
     engine, large = ScriptedEngine(), bytes(4 << 20)
     engine.reply = OK + b"content-length: %d\r\n\r\n" % len(large) + large
     async with engine.up(tls) as address:
@@ -283,6 +274,21 @@ async def stage_an_engine_url_may_have_tls_a_login_and_a_path():
         assert b"\r\nauthorization: Basic bWU6c2VjcmV0\r\n" in engine.heads[0]
         async with run_daemon(url, healthy=False) as distrustful:
             check_refusal(await distrustful.post("/generate", json=CHAT), "/generate", 502)
+
+
+async def stage_an_engine_that_stops_writing_before_it_has_read_a_body_gives_502():
+    done = asyncio.Event()
+
+    async def half_close(reader, writer):
+        with contextlib.closing(writer):
+            if b"/aginfer/" not in await reader.readline():
+                writer.get_extra_info("socket").shutdown(socket.SHUT_WR)
+                await done.wait()
+
+    async with await asyncio.start_server(half_close, "127.0.0.1") as server:
+        async with run_daemon(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", healthy=False) as daemon:
+            check_refusal(await daemon.post("/v1/embeddings", content=bytes(20 << 20), timeout=20), ROUTES[0], 502)
+        done.set()
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from aginfer.programs.tracker import Tracker
 
 @dataclass(frozen=True)
 class Line:
-    """Both parts are oldest first."""
+    """In each part, the turns of a rank are oldest first."""
 
     front: list[Turn]
     back: list[Turn]
@@ -29,4 +29,7 @@ def line_up(view: EngineView, tracker: Tracker, settings: PolicySettings) -> Lin
             line.front.append(turn)
         else:
             line.back.append(turn)
+    # They all have one home, and a rank with nothing in the front would not be looked at, even if it were idle.
+    if line.back and all(view.home(turn.program) is not view.home(line.back[0].program) for turn in line.front):
+        line.front.append(line.back.pop(0))
     return line

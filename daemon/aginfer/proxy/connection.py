@@ -88,9 +88,15 @@ class Connection(asyncio.Protocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self._fault = f"the reply is not valid HTTP: {error}"
             self.close()
-        if len(self._unread) > _MAX_UNREAD_BYTES:
+        # A paused TLS transport drops what it still holds if the engine closes.
+        if len(self._unread) > _MAX_UNREAD_BYTES and not self._transport.get_extra_info("sslcontext"):
             self._transport.pause_reading()
         self._wake()
+
+    def eof_received(self) -> None:
+        """The transport would wait to send the rest of a body that the engine will never read."""
+        if self._transport.get_write_buffer_size():
+            self.close()
 
     def connection_lost(self, error: Exception | None) -> None:
         if self._ends_at_close and not error and not self._fault:
