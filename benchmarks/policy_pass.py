@@ -1,7 +1,7 @@
 """Times one pass of the policy, and how that grows with the number of programs.
 
 Each timed pass has a new reading to plan migrations from, and HBM is full. A quarter of the programs are in the
-engine, a quarter are held, and the rest are idle. The worst case also refits return times, and admits every held turn.
+engine, a quarter are held, and the rest are idle. The worst case also refits return times, and admits all that it sees.
 """
 
 import json

@@ -101,6 +101,8 @@ def save_plot(runs: Sequence[Run], title: str, path: Path) -> None:
     turns.set(ylabel="Turns a minute", xlabel="Programs", xscale="log", ylim=(0, None))
     waits.set(ylabel="Longest wait, s", xlabel="Programs", yscale="log")
     turns.set_xticks(ticks, [str(tick) for tick in ticks])
+    for axes in (turns, waits):
+        axes.tick_params(labelsize=8)
     turns.minorticks_off()
     figure.legend(loc="outside right center", frameon=False)
     figure.suptitle(title, parse_math=False)
