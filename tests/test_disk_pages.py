@@ -70,6 +70,26 @@ def test_a_full_store_writes_over_its_oldest_file(tmp_path):
     assert not disk.has(0) and disk.has(50) and disk.content(SLOTS - 1) == disk.content(50)
 
 
+def test_a_full_store_forgets_no_file_while_its_folder_is_out_of_reach(tmp_path):
+    (folder := tmp_path / "store").mkdir()
+    disk = Disk(folder)
+    disk.write(range(CAP_PAGES))
+    aside = folder.rename(tmp_path / "aside")
+    assert not disk.pages.write(disk.controller, [f"lost{slot}" for slot in range(10)], list(range(10)))
+    aside.rename(folder)
+    disk.write(range(CAP_PAGES, 3 * CAP_PAGES))
+    assert sum(path.stat().st_size for path in folder.iterdir()) == disk.store._evictor._total_bytes
+
+
+def test_a_full_store_whose_files_were_deleted_fills_again(tmp_path):
+    disk = Disk(tmp_path)
+    disk.write(range(CAP_PAGES))
+    for path in tmp_path.iterdir():
+        path.unlink()
+    disk.write(range(CAP_PAGES, 2 * CAP_PAGES))
+    assert all(map(disk.has, range(CAP_PAGES + 5, 2 * CAP_PAGES)))
+
+
 def test_pages_that_are_offered_up_go_before_older_ones(tmp_path):
     disk = Disk(tmp_path)
     disk.write(range(15))

@@ -146,7 +146,8 @@ async def stage_a_full_disk_loses_no_answer():
         for _ in range(5):
             await engine.turn("filler", tokens(HBM_TOKENS // 2), 1)
             await engine.move("filler", *TO_DISK)
-        assert sum(page.stat().st_size for page in guarded.disk_dir.iterdir()) <= DISK_BYTES
+        # An earlier stage may have taken the folder away in mid-write, which strands a draft.
+        assert sum(page.stat().st_size for page in guarded.disk_dir.glob("*.bin")) <= DISK_BYTES
         answer = await engine.turn("p", prompt)
         assert answer.cached == 0 and answer.same_as(reference)
 

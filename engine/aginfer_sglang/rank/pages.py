@@ -93,10 +93,10 @@ def _write_page(store: Any, stem: str, page: Page) -> bool:
     if os.path.isfile(path):
         return True
     draft = _path(store, f".{uuid.uuid4().hex}.tmp")
-    _reuse_oldest(store, size_bytes, draft)
     trailer = _aligned_block()
     trailer[:_CHECKSUM_BYTES] = _checksum(page, stem)
     try:
+        _reuse_oldest(store, size_bytes, draft)
         if not evictor.reserve(stem, size_bytes, key=stem):
             raise OSError("the store has no room")
         if _transfer(os.writev, draft, os.O_WRONLY | os.O_CREAT, [*page, trailer]) != size_bytes:
@@ -120,9 +120,13 @@ def _reuse_oldest(store: Any, size_bytes: int, draft: str) -> None:
         is_full = 0 < evictor.max_size_bytes < evictor._total_bytes + (_THREADS + 1) * size_bytes
         if not is_full or oldest in evictor._pending_writes or evictor._lru.get(oldest) != size_bytes:
             return
-        evictor._total_bytes -= evictor._lru.pop(oldest)
-        with contextlib.suppress(OSError):
+        try:
             os.replace(_path(store, f"{oldest}.bin"), draft)
+        except FileNotFoundError:
+            # A file that is only out of reach must stay on the books, or the store would outgrow its cap.
+            if not os.path.isdir(store.file_path):
+                raise
+        evictor._total_bytes -= evictor._lru.pop(oldest)
 
 
 def _read_page(store: Any, stem: str, page: Page) -> bool:
