@@ -37,10 +37,13 @@ class Tracker:
         """Oldest first."""
         self.in_engine: dict[Turn, None] = {}
         self.prefilling: dict[Turn, None] = {}
-        self.open_programs: dict[str, Program] = {}
-        """Those with a turn held or in the engine."""
         self.returns = ReturnTimes()
         self.prefill = PrefillCost()
+
+    @property
+    def open_programs(self) -> dict[str, Program]:
+        """Those with a turn held or in the engine."""
+        return {turn.program.id: turn.program for turn in (*self.in_engine, *self.held)}
 
     @property
     def is_one_shot(self) -> bool:
@@ -59,7 +62,6 @@ class Tracker:
         if not program.turns:
             program.recent_turns *= 0.5 ** ((now - program.idle_since) / _BURST_HALF_LIFE_S)
         program.turns.append(turn)
-        self.open_programs[program_id] = program
         program.ended, program.ending = False, None
         self.held[turn] = None
         return turn
@@ -80,8 +82,6 @@ class Tracker:
         """Every turn must come here, once. With no outcome it failed, or its client left."""
         program = turn.program
         program.turns.remove(turn)
-        if not program.turns:
-            del self.open_programs[program.id]
         self.held.pop(turn, None)
         self.in_engine.pop(turn, None)
         self.prefilling.pop(turn, None)
