@@ -135,6 +135,8 @@ async def stage_a_damaged_page_is_a_miss_and_is_replaced():
 async def stage_a_full_disk_loses_no_answer():
     guarded = guarded_engine()
     async with guarded.client() as engine, webhook_sink(guarded.daemon_port) as events:
+        # An earlier stage may have taken the folder away in mid-write.
+        stranded = set(guarded.disk_dir.glob(".*.tmp"))
         prompt = tokens(PROMPT_TOKENS + 3)
         reference = await engine.turn("p", prompt)
         with unwritable(guarded.disk_dir):
@@ -146,8 +148,7 @@ async def stage_a_full_disk_loses_no_answer():
         for _ in range(5):
             await engine.turn("filler", tokens(HBM_TOKENS // 2), 1)
             await engine.move("filler", *TO_DISK)
-        # An earlier stage may have taken the folder away in mid-write, which strands a draft.
-        assert sum(page.stat().st_size for page in guarded.disk_dir.glob("*.bin")) <= DISK_BYTES
+        assert sum(page.stat().st_size for page in set(guarded.disk_dir.iterdir()) - stranded) <= DISK_BYTES
         answer = await engine.turn("p", prompt)
         assert answer.cached == 0 and answer.same_as(reference)
 
