@@ -9,7 +9,7 @@ from sglang.srt.managers.cache_controller import HiCacheController
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
-from sglang.srt.mem_cache import registry
+from sglang.srt.mem_cache import allocation, registry
 from sglang.srt.mem_cache.hicache_storage import HiCacheFile
 from sglang.srt.mem_cache.unified_cache.tree_core_registry import register_tree_core_backend
 from sglang.srt.server_args import ServerArgs
@@ -111,6 +111,14 @@ def _attach_to_disk(weights: WeightsName) -> None:
     @around(Scheduler, "_prefetch_kvcache")
     def _(prefetch: Hook, scheduler: Any, req: Any, *args: Any, **kwargs: Any) -> Any:
         return None if scheduler.tree_cache.leaves_reading_to_daemon(req) else prefetch(scheduler, req, *args, **kwargs)
+
+    # Only a batch's allocation comes this way. A load from DRAM may fail, and could not bear the tree changing.
+    @around(allocation, "evict_from_tree_cache")
+    def _(evict: Hook, cache: Any, tokens: int) -> Any:
+        result = evict(cache, tokens)
+        while cache.await_disk(tokens):
+            result = evict(cache, tokens)
+        return result
 
     @around(HiCacheFile, "_get_suffixed_key")
     def _(stem_of: Hook, store: Any, page: str) -> str:

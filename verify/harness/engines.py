@@ -7,6 +7,7 @@ port in its AGINFER_NOTIFY_URL.
 import contextlib
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from harness.clients import EngineClient
 from harness.models import random_model
@@ -17,6 +18,7 @@ NO_DISK = {"AGINFER_DISK_GB": "0"}
 SMALL_WINDOW_POOL = "--max-total-tokens", 8192, "--swa-full-tokens-ratio", 0.1875, "--chunked-prefill-size", 512
 AUDITS = {"SGLANG_ENABLE_TREE_CACHE_SANITY_CHECK": "1"}
 """With this an engine checks its tree, both pools and the ledger whenever it idles, and dies of any fault."""
+STALLABLE = {"PYTHONPATH": str(Path(__file__).with_name("stalling"))}
 
 
 @dataclass
@@ -45,9 +47,8 @@ def start_engine(*flags, model=None, env=None):
     options = ["--device", "cpu", "--model", model or random_model(), "--port", port, "--disk-dir", disk_dir]
     options += ["--aginfer-notify-url", f"http://127.0.0.1:{daemon_port}"]
     flags = "--served-model-name", "default", *flags
-    process = Process(
-        [*AGINFER, "engine", *options, "--", "--max-total-tokens", HBM_TOKENS, *flags], AUDITS | (env or {})
-    )
+    command = [*AGINFER, "engine", *options, "--", "--max-total-tokens", HBM_TOKENS, *flags]
+    process = Process(command, AUDITS | STALLABLE | (env or {}))
     process.wait_for_url(f"http://127.0.0.1:{port}/ready")
     return Engine(f"http://127.0.0.1:{port}", daemon_port, process, disk_dir)
 

@@ -92,6 +92,20 @@ async def disk_unwritable(rig, agents, rng):
         await agents.are_served(12)
 
 
+@contextlib.contextmanager
+def stalled(folder):
+    (folder / "stalled").touch()
+    try:
+        yield
+    finally:
+        (folder / "stalled").unlink()
+
+
+async def disk_stalled(rig, agents, rng):
+    with stalled(rig.guarded.disk_dir):
+        await asyncio.sleep(rng.uniform(0.5, 4))
+
+
 def flip_a_byte(page):
     with page.open("r+b") as file:
         file.seek(3)
@@ -147,5 +161,5 @@ async def disconnect_storm(rig, agents, rng):
 
 QUICK_FAULTS = (
     *(daemon_killed, engine_hung, cache_flushed, connections_reset, slow_readers, disconnect_storm),
-    *(webhooks_lost, webhooks_repeated, webhooks_late, disk_unwritable, disk_damaged),
+    *(webhooks_lost, webhooks_repeated, webhooks_late, disk_unwritable, disk_stalled, disk_damaged),
 )

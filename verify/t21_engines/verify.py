@@ -98,6 +98,7 @@ async def stage_sliding_window_with_small_pools():
 async def stage_tensor_parallel():
     with in_place_of_shared("--tp-size", 2, env=A_CORE_A_RANK):
         await run_stages("t02_migrations/verify.py", "disk_with_shared_prompt", "queued_request_keeps_its_kv")
+        await run_stages("t19_faults/verify.py", "a_prefill_waits_for_a_slow_disk")
         return await run_stages("t06_fuzz/verify.py", "three_tiers")
 
 
