@@ -175,7 +175,7 @@ def test_an_idle_engine_gets_one_turn_even_with_no_room():
 
 def test_room_goes_to_the_largest_that_fit():
     world = World()
-    world.run("busy", 17_000)
+    world.run("busy", 15_800)
     for tokens in (3000, 4000, 7000, 12_000):
         world.arrive(str(tokens), tokens)
     assert world.admitted() == [("7000", "room"), ("3000", "room")]

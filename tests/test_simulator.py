@@ -95,6 +95,22 @@ def test_only_write_back_adds_the_tiers_together(write_back, cached_tokens):
     assert rig.turn("a", SIZE + 1).cached_tokens == cached_tokens
 
 
+@pytest.mark.parametrize("together", [False, True])
+def test_the_loads_of_one_batch_occupy_both_tiers(together):
+    """Memory has room for the five programs and one more copy."""
+    rig = Rig(Hardware(hbm_tokens=2 * SIZE + 2, dram_tokens=4 * SIZE + 64, tokenize_token_s=0))
+    for name in "abcde":
+        rig.turn(name)
+    # The others arrive during this one's step.
+    rig.send("e")
+    for name in "ab":
+        rig.send(name)
+        if not together:
+            rig.settle()
+    rig.settle()
+    assert (rig.turn("c").cached_tokens < SIZE) == together
+
+
 def test_hints_outrank_recency():
     rig = Rig()
     rig.engine.plugin.put_hints([Hint("a", 1.0, 1, 60)])

@@ -89,7 +89,8 @@ def _attach_to_batching() -> None:
     def _(arm: Hook, scheduler: Any, batch: Any) -> None:
         arm(scheduler, batch)
         if batch is not None and batch.forward_mode.is_extend():
-            pacer.on_prefill(left_some_out=scheduler.prefill_admission_no_token and scheduler.chunked_req is None)
+            left_some_out = scheduler.prefill_admission_no_token and scheduler.chunked_req is None
+            pacer.on_prefill(left_some_out=left_some_out, has_disk=scheduler.tree_cache.tiers.has_disk)
 
     @around(Scheduler, "_should_defer_prefill")
     def _(should_defer: Hook, scheduler: Any, running: Any) -> bool:

@@ -9,8 +9,8 @@ class PolicySettings:
     thresholds: Thresholds = DEFAULT_THRESHOLDS
     overrun: float = 0.1
     """A held turn is due if its first token would otherwise be later than `max_wait_s` by this share of it."""
-    fill: float = 0.91
-    """The share of HBM and DRAM that the gate hands out. The rest absorbs growth, and KV in transit."""
+    fill: float = 0.87
+    """The share of HBM and DRAM that the gate hands out. The rest absorbs growth, and loads, which occupy both."""
     yield_after_s: float = 120.0
     """An idle program yields its place to a held one if it is not expected for this long."""
     slack_yield_after_s: float = 15.0

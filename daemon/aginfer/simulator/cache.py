@@ -1,5 +1,6 @@
 """HBM and DRAM: what they hold, and what they evict."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 
 from aginfer.simulator.tree import Node, Tree
@@ -27,6 +28,8 @@ class Cache:
         """By evictions, which stall the forward stream while they copy."""
         self.on_backup: Callable[[Node, int], None] | None = None
         """Told when an eviction or `write_through` has copied a node's first tokens to DRAM."""
+        self.loading: Counter[Node] = Counter()
+        """The tokens that this step loads from DRAM. Their copies there cannot be reclaimed until it ends."""
         self._uses = 0
         self._scrap: Node | None = None
 
@@ -73,6 +76,7 @@ class Cache:
             from_dram = min(size, node.cached) - node.in_hbm
             loaded += from_dram
             node.doubled += from_dram
+            self.loading[node] += from_dram
             node.in_hbm, node.cached = size, max(size, node.cached)
             self._write_through(node)
         return loaded
@@ -154,7 +158,7 @@ class Cache:
         if self.used_dram_tokens > limit and self._write_back:
             # A copy of what is locked goes first, since any other would spare an eviction its copy.
             for node in sorted((node for node in self.tree.nodes if node.doubled), key=lambda node: not node.locks):
-                freed = min(node.doubled, self.used_dram_tokens - limit)
+                freed = min(max(0, node.doubled - self.loading[node]), self.used_dram_tokens - limit)
                 node.doubled -= freed
                 self.used_dram_tokens -= freed
                 if self.used_dram_tokens <= limit:

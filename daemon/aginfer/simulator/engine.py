@@ -159,7 +159,7 @@ class Engine:
         step_s += max(0.0, self._copied_at - self._clock.now)
         if self._is_paced:
             is_full = self._queue and not self._chunked and not self._fits(self._queue[0])
-            self._decodes_owed = _GATHER_STEPS if is_full else 1
+            self._decodes_owed = _GATHER_STEPS if is_full and hardware.disk_tokens else 1
         self._clock.after(step_s, lambda: self._end_prefill([job for job, _ in batch if not job.prefill_tokens]))
         return True
 
@@ -212,6 +212,7 @@ class Engine:
         return tokens
 
     def _end_prefill(self, jobs: list[_Job]) -> None:
+        self.cache.loading.clear()
         self._running += jobs
         self._gather_until = len(self._running) * _GATHER_SHARE
         for job in jobs:

@@ -13,12 +13,13 @@ class Pacer:
         self._steps_since_prefill = _GATHER_STEPS
         self._steps_behind_copies = 0
         self._gather_until = 0.0
-        self._left_some_out = False
+        self._gathers = False
 
-    def on_prefill(self, *, left_some_out: bool) -> None:
+    def on_prefill(self, *, left_some_out: bool, has_disk: bool) -> None:
         """`left_some_out`: a request stayed in the queue for want of HBM."""
         self._steps_since_prefill = self._steps_behind_copies = 0
-        self._left_some_out = left_some_out
+        # What a batch loads takes room in both tiers until it has landed. Only a disk leaves DRAM that much to spare.
+        self._gathers = left_some_out and has_disk
 
     def defers(self, decoding: int, *, is_copying: bool) -> bool:
         """Asked once a step, with the number of requests that could decode in it."""
@@ -30,7 +31,7 @@ class Pacer:
             self._gather_until = decoding * _GATHER_SHARE
             return True
         # A prefill has a fixed cost. When HBM is the limit, room for several is let free up and they share it.
-        if self._left_some_out and self._steps_since_prefill <= _GATHER_STEPS and decoding > self._gather_until:
+        if self._gathers and self._steps_since_prefill <= _GATHER_STEPS and decoding > self._gather_until:
             return True
         # A copy to DRAM locks the KV that the prefill would evict.
         self._steps_behind_copies += is_copying
