@@ -97,8 +97,8 @@ def test_only_write_back_adds_the_tiers_together(write_back, cached_tokens):
 
 @pytest.mark.parametrize("together", [False, True])
 def test_the_loads_of_one_batch_occupy_both_tiers(together):
-    """Memory has room for the five programs and one more copy."""
-    rig = Rig(Hardware(hbm_tokens=2 * SIZE + 2, dram_tokens=4 * SIZE + 64, tokenize_token_s=0))
+    """Memory has room for the five programs and one more copy, but not two."""
+    rig = Rig(Hardware(hbm_tokens=2 * SIZE + 2, dram_tokens=4 * SIZE + SIZE // 2 + 64, tokenize_token_s=0))
     for name in "abcde":
         rig.turn(name)
     # The others arrive during this one's step.
@@ -108,7 +108,7 @@ def test_the_loads_of_one_batch_occupy_both_tiers(together):
         if not together:
             rig.settle()
     rig.settle()
-    assert (rig.turn("c").cached_tokens < SIZE) == together
+    assert (rig.turn("c").cached_tokens < SIZE - 1) == together
 
 
 def test_hints_outrank_recency():
