@@ -43,9 +43,11 @@ async def stage_overload_keeps_throughput_and_bounds_the_wait():
 
 async def stage_a_disk_spares_the_rebuilds():
     # Long programs with large contexts. The default ones end too soon to be rebuilt often.
-    flags = "--programs", 30, "--synthetic-tokens", 25_000, "--synthetic-turns", 30, "--disk-tokens"
-    without, having = (simulate(["aginfer"], *flags, tokens)["aginfer"] for tokens in (0, 1_000_000))
-    assert having["turns_per_min"] > 1.1 * without["turns_per_min"] and having["hit_rate"] > without["hit_rate"] + 0.1
+    # Their first prompts alone take longer than the limit, so the warm-up is long too.
+    flags = "--programs", 30, "--synthetic-tokens", 25_000, "--synthetic-turns", 30, "--warmup-s", 200
+    without, having = (simulate(["aginfer"], *flags, "--disk-tokens", size)["aginfer"] for size in (0, 1_000_000))
+    assert having["wait_max_s"] <= 75
+    assert having["turns_per_min"] > 2 * without["turns_per_min"] and having["hit_rate"] > without["hit_rate"] + 0.1
     return f"simulated turns a minute: {without['turns_per_min']:.0f}, and {having['turns_per_min']:.0f} with a disk"
 
 
