@@ -6,11 +6,13 @@ from typing import Any
 
 from sglang.srt.managers import io_struct
 from sglang.srt.managers.cache_controller import HiCacheController
+from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from sglang.srt.mem_cache import allocation, registry
 from sglang.srt.mem_cache.hicache_storage import HiCacheFile
+from sglang.srt.mem_cache.static_kv_storage import StaticKVStorage
 from sglang.srt.mem_cache.unified_cache.tree_core_registry import register_tree_core_backend
 from sglang.srt.server_args import ServerArgs
 from sglang.srt.utils.common import TypeBasedDispatcher
@@ -42,6 +44,7 @@ def attach() -> None:
     weights = WeightsName()
     _attach_to_scheduler(weights)
     _attach_to_batching()
+    _attach_to_allocation()
     _attach_to_disk(weights)
     _attach_to_training(weights)
     _attach_to_server()
@@ -100,6 +103,32 @@ def _attach_to_batching() -> None:
         return bool(should_defer(scheduler, running) or (defers and cache.tree_core.eviction_strategy.standings))
 
 
+def _attach_to_allocation() -> None:
+    """Only a batch waits for the disk. A load from DRAM may fail, and could not bear the tree changing."""
+
+    @around(StaticKVStorage, "take_extend")
+    def _(take: Hook, storage: Any, **extend: Any) -> Any:
+        slots = take(storage, **extend)
+        while slots is None and extend["tree_cache"].await_disk():
+            slots = take(storage, **extend)
+        return slots
+
+    # The same, where a page is one token.
+    @around(allocation, "alloc_token_slots")
+    def _(allocate: Hook, cache: Any, tokens: int) -> Any:
+        allocation.evict_from_tree_cache(cache, tokens)
+        while cache.tiers.free_hbm_tokens < tokens and cache.await_disk():
+            allocation.evict_from_tree_cache(cache, tokens)
+        return allocate(cache, tokens)
+
+    @around(ScheduleBatch, "check_decode_mem")
+    def _(check: Hook, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        fits = check(batch, *args, **kwargs)
+        while not fits and batch.tree_cache.await_disk():
+            fits = check(batch, *args, **kwargs)
+        return fits
+
+
 def _attach_to_disk(weights: WeightsName) -> None:
     @around(HiCacheController, "_generic_page_set")
     def _(_stock: Hook, controller: Any, names: list[str], host_indices: Any, _extra: Any = None) -> Any:
@@ -112,14 +141,6 @@ def _attach_to_disk(weights: WeightsName) -> None:
     @around(Scheduler, "_prefetch_kvcache")
     def _(prefetch: Hook, scheduler: Any, req: Any, *args: Any, **kwargs: Any) -> Any:
         return None if scheduler.tree_cache.leaves_reading_to_daemon(req) else prefetch(scheduler, req, *args, **kwargs)
-
-    # Only a batch's allocation comes this way. A load from DRAM may fail, and could not bear the tree changing.
-    @around(allocation, "evict_from_tree_cache")
-    def _(evict: Hook, cache: Any, tokens: int) -> Any:
-        result = evict(cache, tokens)
-        while cache.await_disk(tokens):
-            result = evict(cache, tokens)
-        return result
 
     @around(HiCacheFile, "_get_suffixed_key")
     def _(stem_of: Hook, store: Any, page: str) -> str:

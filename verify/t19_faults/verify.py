@@ -19,9 +19,9 @@ from aiohttp import web
 from harness.agents import Agents
 from harness.clients import tokens
 from harness.daemons import run_daemon, webhook_sink
-from harness.engines import HBM_TOKENS, shared_engine
+from harness.engines import HBM_TOKENS
 from harness.fake_engine import CHAT, fake_engine
-from harness.faults import DAMAGES, QUICK_FAULTS, engine_restarted, stalled, unwritable
+from harness.faults import DAMAGES, QUICK_FAULTS, engine_restarted, unwritable
 from harness.guarded import DISK_BYTES, guarded_engine, load_weights
 from harness.holding import busy_stack, hold
 from harness.models import random_model
@@ -151,24 +151,6 @@ async def stage_a_full_disk_loses_no_answer():
         assert sum(page.stat().st_size for page in set(guarded.disk_dir.iterdir()) - stranded) <= DISK_BYTES
         answer = await engine.turn("p", prompt)
         assert answer.cached == 0 and answer.same_as(reference)
-
-
-async def stage_a_prefill_waits_for_a_slow_disk():
-    """A shared prompt must leave HBM, while writes to disk lock all of DRAM and its continuations there."""
-    shared = shared_engine()
-    system, prompt = tokens(HBM_TOKENS // 2), tokens(HBM_TOKENS * 3 // 4)
-    async with shared.client() as engine:
-        reference = await engine.turn(None, prompt)
-        await engine.flush()
-        with stalled(shared.disk_dir):
-            for _ in range(10):
-                await engine.turn(None, system + tokens(HBM_TOKENS // 4), 1)
-            start = len(shared.process.log)
-            turn = asyncio.create_task(engine.turn(None, prompt))
-            await until(lambda: "subtree drop declined" in shared.process.log[start:], "an eviction is refused")
-            # The first refusal leaves room for one more chunk.
-            await asyncio.wait([turn], timeout=2)
-        assert (await turn).same_as(reference)
 
 
 async def stage_a_reader_that_never_reads_is_dropped():

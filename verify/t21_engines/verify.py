@@ -92,13 +92,18 @@ async def stage_sliding_window_with_small_pools():
         return await run_stages("t06_fuzz/verify.py", "two_tiers")
 
 
+async def stage_pages_of_one_token():
+    with in_place_of_shared("--page-size", 1):
+        await run_stages("t26_stalled_disk/verify.py")
+
+
 # In these an audited engine compares its ranks' units at every report, and exits if they differ.
 
 
 async def stage_tensor_parallel():
     with in_place_of_shared("--tp-size", 2, env=A_CORE_A_RANK):
         await run_stages("t02_migrations/verify.py", "disk_with_shared_prompt", "queued_request_keeps_its_kv")
-        await run_stages("t19_faults/verify.py", "a_prefill_waits_for_a_slow_disk")
+        await run_stages("t26_stalled_disk/verify.py")
         return await run_stages("t06_fuzz/verify.py", "three_tiers")
 
 

@@ -129,17 +129,17 @@ class OwnedCache(UnifiedRadixCache):
             self.check_hicache_events()
             time.sleep(_POLL_INTERVAL_S)
 
-    def await_disk(self, needed_hbm_tokens: int) -> bool:
-        """After an eviction that fell short, wait for a read or write to end. Returns whether to evict again.
+    def await_disk(self) -> bool:
+        """After a batch found too little HBM, wait for a read or write to end. Returns whether to try again.
 
         A node cannot be copied to a DRAM that the disk has locked, nor dropped while the disk has a node below it.
         The scheduler has counted it as room all the same, and would die for want of it.
         """
         tiers = self.tiers
-        if tiers.free_hbm_tokens >= needed_hbm_tokens or not tiers.evictable_hbm_tokens:
-            return False
         under_way = len(tiers.nodes_in_disk_io())
-        for _ in range(_MAX_POLLS if under_way else 0):
+        if not under_way or not tiers.evictable_hbm_tokens:
+            return False
+        for _ in range(_MAX_POLLS):
             self.drain_storage_control_queues()
             if len(tiers.nodes_in_disk_io()) < under_way:
                 return True

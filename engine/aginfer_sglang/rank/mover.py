@@ -135,7 +135,8 @@ class Mover:
             self._ledger.forget(unread[-1])
             raise _Refused("copy_failed")
         run = next((run for run in owned_runs(self._ledger) if run.hash == job.action.hash), None)
-        if run is not None:
+        # A batch that waited for this read may have evicted it already.
+        if run is not None and run.nodes[0].tag.in_tree:
             job.last = run.nodes[0]
         elif job.action.remove_tiers or "hbm" in job.target:
             raise _Refused("stale")
