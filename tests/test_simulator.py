@@ -111,6 +111,17 @@ def test_the_loads_of_one_batch_occupy_both_tiers(together):
     assert (rig.turn("c").cached_tokens < SIZE - 1) == together
 
 
+def test_a_copy_is_room_only_once_its_load_has_landed():
+    rig = Rig(Hardware(hbm_tokens=SIZE + 1, dram_tokens=3 * SIZE, tokenize_token_s=0))
+    for name in "ab":
+        rig.turn(name)
+    rig.send("a")
+    rig.clock.run_until(rig.clock.now + 0.001)
+    assert rig.engine.cache.dram_room_tokens == SIZE
+    rig.settle()
+    assert rig.engine.cache.dram_room_tokens == 2 * SIZE
+
+
 def test_hints_outrank_recency():
     rig = Rig()
     rig.engine.plugin.put_hints([Hint("a", 1.0, 1, 60)])

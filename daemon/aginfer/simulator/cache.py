@@ -149,9 +149,9 @@ class Cache:
 
     @property
     def dram_room_tokens(self) -> int:
-        """What is free, unowned or a second copy."""
+        """What is free, unowned or a second copy that no load is reading."""
         spare = sum(node.doubled + (0 if node.owners else node.cached - node.in_hbm) for node in self.tree.nodes)
-        return self.dram_tokens - self.used_dram_tokens + spare
+        return self.dram_tokens - self.used_dram_tokens + spare - self.loading.total()
 
     def clear_dram(self, tokens: int) -> bool:
         limit = self.dram_tokens - tokens
