@@ -15,7 +15,8 @@ class World:
     def __init__(self, **settings):
         self.tracker, self.policy = Tracker(3600, 10_000), Policy(PolicySettings(**{"max_wait_s": 60} | settings))
         self.units, self.now, self.queued = [], 0.0, 0
-        self.locked_tokens, self.disk_tokens, self.disk_read_token_s, self.max_stamp = 6000, 0, 0.0, 0
+        self.locked_tokens, self.disk_tokens, self.max_stamp = 6000, 0, 0
+        self.disk_read_token_s = self.disk_write_token_s = 0.0
 
     def arrive(self, name, tokens, start=0):
         return self.tracker.arrive(name, BlockPrompt((range(start, start + tokens),), 1, tokens), self.now)
@@ -39,7 +40,8 @@ class World:
         tiers = {"hbm": usage("hbm", HBM, self.locked_tokens), "dram": usage("dram", DRAM)}
         if self.disk_tokens:
             tiers["disk"] = usage("disk", self.disk_tokens)
-        ranks = [RankState(0, 1, self.queued, tiers, self.units, disk_read_token_s=self.disk_read_token_s)]
+        paces = {"disk_read_token_s": self.disk_read_token_s, "disk_write_token_s": self.disk_write_token_s}
+        ranks = [RankState(0, 1, self.queued, tiers, self.units, **paces)]
         return EngineView(EngineState(PROTOCOL, "epoch", 1, 1, self.max_stamp, [], ranks), self.now)
 
     def decide(self):

@@ -56,7 +56,14 @@ def test_a_read_gives_what_was_written_up_to_the_first_missing_page(tmp_path, of
     assert disk.pages.write(disk.controller, ["a", "b", "c"], [0, 1, 2])
     assert disk.pages.read(disk.controller, ["c", "a", "missing", "b"], [10, 11, 12, 13]) == 2
     assert (disk.content(10), disk.content(11)) == (disk.content(2), disk.content(0))
-    assert disk.pages.read_token_s > 0
+
+
+def test_reads_and_writes_are_timed_apart(tmp_path):
+    disk, names, slots = Disk(tmp_path), ["a", "b", "c", "d"], [0, 1, 2, 3]
+    for transfer, known in ((disk.pages.write, [False, True]), (disk.pages.read, [True, True])):
+        for _ in range(256):
+            assert transfer(disk.controller, names, slots)
+        assert [pace_s > 0 for pace_s in disk.pages.paces_s] == known
 
 
 def test_a_full_store_writes_over_its_oldest_file(tmp_path):

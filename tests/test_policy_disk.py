@@ -12,9 +12,12 @@ def with_disk():
     return world
 
 
-@pytest.mark.parametrize(("read_token_s", "moves"), [(1e-5, [("gone", ("disk",), ("dram",))]), (1e-3, [])])
-def test_a_disk_that_beats_a_rebuild_takes_those_not_expected_soon(with_disk, read_token_s, moves):
-    with_disk.disk_read_token_s = read_token_s
+@pytest.mark.parametrize(
+    ("read_token_s", "write_token_s", "moves"),
+    [(1e-5, 5e-5, [("gone", ("disk",), ("dram",))]), (1e-3, 5e-5, []), (1e-5, 8e-5, []), (0, 1e-3, [])],
+)
+def test_a_disk_that_beats_a_rebuild_takes_those_not_expected_soon(with_disk, read_token_s, write_token_s, moves):
+    with_disk.disk_read_token_s, with_disk.disk_write_token_s = read_token_s, write_token_s
     with_disk.serve("gone", 1000)
     with_disk.now = 100
     with_disk.serve("fresh", 18_500)
@@ -30,7 +33,22 @@ def test_nothing_goes_to_disk_while_dram_has_room_or_enough_is_leaving(with_disk
     assert with_disk.moves() == []
 
 
-def test_a_held_program_is_read_while_it_waits_and_then_passes_as_warm(with_disk):
+@pytest.mark.parametrize(
+    ("write_token_s", "under_way", "ordered"), [(1e-5, 0, 8), (4e-5, 0, 3), (4e-5, 2, 1), (0, 0, 1), (0, 1, 0)]
+)
+def test_writes_are_ordered_only_as_fast_as_the_disk_takes_them(with_disk, write_token_s, under_way, ordered):
+    with_disk.policy.settings.write_backlog_s, with_disk.disk_write_token_s = 0.1, write_token_s
+    for number in range(20):
+        with_disk.serve(f"p{number}", 1000)
+    for unit in with_disk.units[:under_way]:
+        unit.locked = True
+    with_disk.now = 100
+    assert len(with_disk.moves()) == ordered
+
+
+@pytest.mark.parametrize("write_token_s", [0, 1e-3])
+def test_a_held_program_is_read_while_it_waits_and_then_passes_as_warm(with_disk, write_token_s):
+    with_disk.disk_write_token_s = write_token_s
     with_disk.serve("held", 4000, "disk")
     with_disk.units.append(Unit("held tail", "held", 1000, ("disk",), ("held",), False))
     with_disk.serve("idle", 5000, "disk")

@@ -62,7 +62,41 @@ class RankState(Struct):
     hit_tokens: dict[Tier, int] = {}
     """Those of `prompt_tokens` that each tier supplied."""
     disk_read_token_s: float = 0.0
-    """What recent reads from disk took, or 0 before the first."""
+    disk_write_token_s: float = 0.0
+    """What recent reads and writes took, or 0 if there were too few."""
+
+
+class DiskPace:
+    """How a rank's two figures for its disk are measured, by the plugin and the simulator alike."""
+
+    _DECAY = 0.9
+    _LEAST_TOKENS = 1024
+    """Fewer would measure the fixed cost of a transfer."""
+    _HALF_LIFE_S = 60.0
+    """With no transfers the figure fades, or one slow spell would keep the daemon from ever trying the disk again."""
+    _FORGET_S = 300.0
+    """By then it has faded so far that it would pass for a fast disk's."""
+
+    def __init__(self) -> None:
+        self._recent_s = self._recent_tokens = self._ended_at = 0.0
+        self._tokens = 0
+
+    def observe(self, tokens: int, asked_at: float, now: float) -> None:
+        """Transfers take turns, so the time spent behind the one before does not count."""
+        if asked_at - self._ended_at > self._FORGET_S:
+            self._recent_s = self._recent_tokens = self._tokens = 0
+        self._recent_s = self._recent_s * self._DECAY + now - max(asked_at, self._ended_at)
+        self._recent_tokens = self._recent_tokens * self._DECAY + tokens
+        self._tokens += tokens
+        self._ended_at = now
+
+    def token_s(self, now: float) -> float:
+        """0 means unknown."""
+        # Read once, since a transfer's thread may be starting over.
+        age_s, tokens = now - self._ended_at, self._recent_tokens
+        if self._tokens < self._LEAST_TOKENS or age_s > self._FORGET_S or not tokens:
+            return 0.0
+        return float(self._recent_s / tokens * 0.5 ** (age_s / self._HALF_LIFE_S))
 
 
 class EngineState(Struct):

@@ -97,9 +97,10 @@ async def stage_programs_that_memory_cannot_hold_return_to_a_hit():
             # It was read while it was held, so to the engine it is a hit in memory.
             assert again.hits == {"dram": SIZE}
             assert again.same_as(first[name])
-        token_s = (await engine.state())["ranks"][0]["disk_read_token_s"]
-        assert token_s > 0
-        return f"{len(on_disk)} of {len(names)} were on disk, read at {1 / token_s:,.0f} tokens a second"
+        rank = (await engine.state())["ranks"][0]
+        read_s, write_s = rank["disk_read_token_s"], rank["disk_write_token_s"]
+        assert read_s > 0 and write_s > 0
+        return f"{len(on_disk)} of {len(names)} on disk; tokens a second: {1 / read_s:,.0f} in, {1 / write_s:,.0f} out"
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ IN_ENGINE_VALUE = 2e6
 """The least that a program with a turn in the engine is worth."""
 HELD_VALUE = 1e6
 """The least for one with a held turn. Among those too, the cheapest to rebuild is evicted first."""
+_WRITE_REBUILDS = 3
+"""A disk whose writes take longer than this many rebuilds cannot make room as fast as the gate hands it out."""
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,16 @@ def in_engine_value(turn: Turn, tracker: Tracker) -> float:
     return IN_ENGINE_VALUE * tracker.prefill.cost_per_token(turn.prompt_tokens)
 
 
-def disk_pays(tokens: int, home: RankState, tracker: Tracker) -> bool:
+def read_pays(tokens: int, home: RankState, tracker: Tracker) -> bool:
     """A read delays its own turn alone, and a rebuild every turn on its rank as well."""
     rebuild_delay_s = tracker.prefill.seconds(0, tokens) * (1 + home.running + home.queued)
     return "disk" in home.tiers and tokens * home.disk_read_token_s < rebuild_delay_s
+
+
+def disk_pays(tokens: int, home: RankState, tracker: Tracker) -> bool:
+    """Whether a program of this size is worth writing, to be read later."""
+    write_s = tokens * home.disk_write_token_s
+    return read_pays(tokens, home, tracker) and write_s < _WRITE_REBUILDS * tracker.prefill.seconds(0, tokens)
 
 
 def rank(view: EngineView, tracker: Tracker, held: list[Turn], settings: PolicySettings, now: float) -> Ranking:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from aginfer.policy.needs import Needs, needs_of
-from aginfer.policy.ranking import disk_pays
+from aginfer.policy.ranking import read_pays
 from aginfer.policy.settings import PolicySettings
 from aginfer.policy.view import EngineView
 from aginfer.programs.model import Turn
@@ -66,4 +66,4 @@ def reads_for_queue(rank: RankState, view: EngineView, tracker: Tracker, setting
 
 def _can_pay(needs: Needs, rank: RankState, tracker: Tracker) -> bool:
     fits = 0 < needs.stored_tokens <= rank.tiers["dram"].capacity_tokens
-    return fits and disk_pays(needs.stored_tokens, rank, tracker)
+    return fits and read_pays(needs.stored_tokens, rank, tracker)

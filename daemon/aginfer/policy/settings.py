@@ -37,6 +37,8 @@ class PolicySettings:
     """An idle program may go to disk if it is not expected for that long, and this many times its read's length."""
     dram_fill: float = 0.6
     """It goes when DRAM is fuller than this. The rest takes what arrives during a write, and the copies of HBM."""
+    write_backlog_s: float = 4.0
+    """No more is ordered while the disk has this much to write, since that locks DRAM and holds up the reads."""
     rotation_share: float = 0.25
     """In this last share of a turn's wait, warm programs are stopped to make its room, each for as long at most."""
     build_lead: float = 0.15

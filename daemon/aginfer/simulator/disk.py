@@ -4,12 +4,12 @@ from collections.abc import Callable
 from itertools import count
 
 from aginfer.policy.needs import SHORTEST_READ_TOKENS
+from aginfer.protocol import DiskPace
 from aginfer.simulator.cache import Cache
 from aginfer.simulator.clock import Clock
 from aginfer.simulator.hardware import Hardware
 from aginfer.simulator.tree import Node
 
-_PACE_STEP = 0.3
 _ROOMY_RATIO = 2
 
 
@@ -19,15 +19,20 @@ class Disk:
         self._hardware = hardware
         self._cache = cache
         self._uses = count(1)
-        self._free_at = self._read_at = 0.0
+        self._free_at = 0.0
         self.capacity_tokens = hardware.disk_tokens
-        self.read_token_s = 0.0
+        self._read_pace, self._write_pace = DiskPace(), DiskPace()
         self.busy: list[Node] = []
         """The last node of each read or write in flight."""
 
     @property
     def used_tokens(self) -> int:
         return sum(node.stored for node in self._cache.tree.nodes)
+
+    @property
+    def paces_s(self) -> tuple[float, float]:
+        """To read a token and to write one. As the plugin's do, each includes what came between of the other."""
+        return self._read_pace.token_s(self._clock.now), self._write_pace.token_s(self._clock.now)
 
     def store(self, node: Node, tokens: int) -> None:
         """The node's first `tokens` are on disk from now on."""
@@ -41,9 +46,10 @@ class Disk:
 
     def write(self, node: Node, start: int, end: int, then: Callable[[], None]) -> None:
         """Pages that are there already cost nothing."""
-        last = node.start + end
+        last, asked_at = node.start + end, self._clock.now
 
         def finish() -> None:
+            self._write_pace.observe(end - start, asked_at, self._clock.now)
             self.store(node, min(last - node.start, node.cached))
             then()
 
@@ -72,9 +78,7 @@ class Disk:
 
         def end() -> None:
             cache.used_dram_tokens -= tokens
-            # As the plugin's does, this pace includes the writes that came between.
-            pace_s, self._read_at = (self._clock.now - max(asked_at, self._read_at)) / tokens, self._clock.now
-            self.read_token_s += (pace_s - self.read_token_s) * _PACE_STEP
+            self._read_pace.observe(tokens, asked_at, self._clock.now)
             # The tree may have changed meanwhile.
             if self.readable_tokens(tip) <= tokens:
                 for node in _readable(tip):

@@ -123,8 +123,9 @@ class Plugin:
         if disk.capacity_tokens:
             unowned_disk = sum(node.stored for node in cache.tree.nodes if not node.owners)
             usage["disk"] = TierUsage(disk.capacity_tokens, disk.used_tokens, 0, unowned_disk)
-        ranks = [RankState(0, running, queued, usage, units, disk_read_token_s=disk.read_token_s)]
-        return EngineState(PROTOCOL, "simulated", _PAGE_TOKENS, _BYTES_PER_TOKEN, self._max_stamp, [], ranks)
+        rank = RankState(0, running, queued, usage, units)
+        rank.disk_read_token_s, rank.disk_write_token_s = disk.paces_s
+        return EngineState(PROTOCOL, "simulated", _PAGE_TOKENS, _BYTES_PER_TOKEN, self._max_stamp, [], [rank])
 
 
 def _name(node: Node, tokens: int) -> str:

@@ -59,7 +59,7 @@ class RankAgent:
         queued += sum(not request.finished() for request in scheduler.prefill_launched_reqs)
         hits = {tier: cache.hit_tokens[tier] for tier in usage}
         state = RankState(self._rank, running, queued, usage, units, cache.prompt_tokens, hits)
-        state.disk_read_token_s = cache.disk_read_token_s
+        state.disk_read_token_s, state.disk_write_token_s = cache.pages.paces_s
         return RankReport(
             cache.generation, cache.page_size, cache.tiers.bytes_per_token, state, cache.mover.take_failures()
         )

@@ -8,7 +8,6 @@ import contextlib
 import ctypes
 import errno
 import logging
-import math
 import os
 import time
 import uuid
@@ -18,6 +17,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+from aginfer.protocol import DiskPace
 from aginfer_sglang.rank.tiers import erase_page
 
 Page = list[memoryview]
@@ -28,9 +28,6 @@ _BLOCK_BYTES = 4096
 """Direct I/O goes by whole blocks, so the checksum has one to itself."""
 _THREADS = 3
 """Each way, so that the disk has work while others compute a checksum."""
-_PACE_DECAY = 0.9
-_PACE_HALF_LIFE_S = 60.0
-"""With no reads the figure fades, or one slow spell would keep the daemon from ever trying the disk again."""
 
 _log = logging.getLogger(__name__)
 
@@ -41,23 +38,25 @@ class Pages:
     def __init__(self) -> None:
         self._readers = ThreadPoolExecutor(_THREADS, "aginfer-read")
         self._writers = ThreadPoolExecutor(_THREADS, "aginfer-write")
-        self._read_s = self._read_tokens = self._read_at = 0.0
+        self._read_pace, self._write_pace = DiskPace(), DiskPace()
 
     @property
-    def read_token_s(self) -> float:
-        fading = math.pow(0.5, (time.monotonic() - self._read_at) / _PACE_HALF_LIFE_S)
-        return self._read_s / max(self._read_tokens, 1) * fading
+    def paces_s(self) -> tuple[float, float]:
+        """To read a token, and to write one."""
+        now = time.monotonic()
+        return self._read_pace.token_s(now), self._write_pace.token_s(now)
 
     def write(self, controller: Any, names: list[str], host_indices: Any) -> bool:
-        return all(_for_each(self._writers, _write_page, controller, names, host_indices))
+        started = time.monotonic()
+        results = _for_each(self._writers, _write_page, controller, names, host_indices)
+        self._write_pace.observe(len(host_indices), started, time.monotonic())
+        return all(results)
 
     def read(self, controller: Any, names: list[str], host_indices: Any) -> int:
         """Returns how many pages came before the first that failed."""
         started = time.monotonic()
         results = _for_each(self._readers, _read_page, controller, names, host_indices)
-        self._read_at = time.monotonic()
-        self._read_s = self._read_s * _PACE_DECAY + self._read_at - started
-        self._read_tokens = self._read_tokens * _PACE_DECAY + len(host_indices)
+        self._read_pace.observe(len(host_indices), started, time.monotonic())
         return [*results, False].index(False)
 
     def offer_up(self, store: Any, names: list[str]) -> Future[None]:

@@ -21,10 +21,6 @@ class WriteBackCache(OwnedCache):
         self.pages = Pages()
         super().__init__(params)
 
-    @property
-    def disk_read_token_s(self) -> float:
-        return self.pages.read_token_s
-
     def reset(self) -> None:
         super().reset()
         self._finished_tips: list[Node] = []
