@@ -59,10 +59,9 @@ def test_a_read_gives_what_was_written_up_to_the_first_missing_page(tmp_path, of
 
 
 def test_reads_and_writes_are_timed_apart(tmp_path):
-    disk, names, slots = Disk(tmp_path), ["a", "b", "c", "d"], [0, 1, 2, 3]
+    disk = Disk(tmp_path)
     for transfer, known in ((disk.pages.write, [False, True]), (disk.pages.read, [True, True])):
-        for _ in range(256):
-            assert transfer(disk.controller, names, slots)
+        assert transfer(disk.controller, ["a"] * 16, [0] * 16)
         assert [pace_s > 0 for pace_s in disk.pages.paces_s] == known
 
 

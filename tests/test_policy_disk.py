@@ -46,6 +46,16 @@ def test_writes_are_ordered_only_as_fast_as_the_disk_takes_them(with_disk, write
     assert len(with_disk.moves()) == ordered
 
 
+def test_the_unit_above_a_read_is_no_write_under_way(with_disk):
+    with_disk.serve("idle", 13_000)
+    with_disk.now = 100
+    with_disk.serve("held", 4000, cached=2000)
+    with_disk.units[1].locked = True
+    with_disk.units.append(Unit("held tail", "held", 2000, ("disk",), ("held",), True))
+    with_disk.arrive("held", 4100)
+    assert with_disk.moves() == [("idle", ("disk",), ("dram",))]
+
+
 @pytest.mark.parametrize("write_token_s", [0, 1e-3])
 def test_a_held_program_is_read_while_it_waits_and_then_passes_as_warm(with_disk, write_token_s):
     with_disk.disk_write_token_s = write_token_s

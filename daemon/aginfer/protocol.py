@@ -69,9 +69,9 @@ class RankState(Struct):
 class DiskPace:
     """How a rank's two figures for its disk are measured, by the plugin and the simulator alike."""
 
-    _DECAY = 0.9
-    _LEAST_TOKENS = 1024
-    """Fewer would measure the fixed cost of a transfer."""
+    _LEAST_PAGES = 16
+    """Fewer would measure the fixed cost of a call, and the engine writes a page or two after every turn."""
+    _HALF_LIFE_TOKENS = 100_000
     _HALF_LIFE_S = 60.0
     """With no transfers the figure fades, or one slow spell would keep the daemon from ever trying the disk again."""
     _FORGET_S = 300.0
@@ -79,24 +79,23 @@ class DiskPace:
 
     def __init__(self) -> None:
         self._recent_s = self._recent_tokens = self._ended_at = 0.0
-        self._tokens = 0
 
-    def observe(self, tokens: int, asked_at: float, now: float) -> None:
-        """Transfers take turns, so the time spent behind the one before does not count."""
-        if asked_at - self._ended_at > self._FORGET_S:
-            self._recent_s = self._recent_tokens = self._tokens = 0
-        self._recent_s = self._recent_s * self._DECAY + now - max(asked_at, self._ended_at)
-        self._recent_tokens = self._recent_tokens * self._DECAY + tokens
-        self._tokens += tokens
+    def observe(self, tokens: int, pages: int, asked_at: float, now: float) -> None:
+        if pages < self._LEAST_PAGES:
+            return
+        # Transfers take turns, so the time spent behind the one before does not count.
+        started_at = max(asked_at, self._ended_at)
+        weight = math.pow(0.5, tokens / self._HALF_LIFE_TOKENS + (started_at - self._ended_at) / self._HALF_LIFE_S)
+        self._recent_s = self._recent_s * weight + now - started_at
+        self._recent_tokens = self._recent_tokens * weight + tokens
         self._ended_at = now
 
     def token_s(self, now: float) -> float:
         """0 means unknown."""
-        # Read once, since a transfer's thread may be starting over.
-        age_s, tokens = now - self._ended_at, self._recent_tokens
-        if self._tokens < self._LEAST_TOKENS or age_s > self._FORGET_S or not tokens:
+        age_s = now - self._ended_at
+        if not self._recent_tokens or age_s > self._FORGET_S:
             return 0.0
-        return float(self._recent_s / tokens * 0.5 ** (age_s / self._HALF_LIFE_S))
+        return self._recent_s / self._recent_tokens * math.pow(0.5, age_s / self._HALF_LIFE_S)
 
 
 class EngineState(Struct):

@@ -97,8 +97,7 @@ async def stage_programs_that_memory_cannot_hold_return_to_a_hit():
             # It was read while it was held, so to the engine it is a hit in memory.
             assert again.hits == {"dram": SIZE}
             assert again.same_as(first[name])
-        rank = (await engine.state())["ranks"][0]
-        read_s, write_s = rank["disk_read_token_s"], rank["disk_write_token_s"]
+        read_s, write_s = [await daemon.metric("disk_token_seconds", direction=way) for way in ("read", "write")]
         assert read_s > 0 and write_s > 0
         return f"{len(on_disk)} of {len(names)} on disk; tokens a second: {1 / read_s:,.0f} in, {1 / write_s:,.0f} out"
 

@@ -33,11 +33,13 @@ def plan_migrations(rank: RankState, ranking: Ranking, fetches: list[str], setti
             move(path[-1], ("dram",), ())
 
     if ranking.spillable and (disk := rank.tiers.get("disk")):
-        excess = dram_tokens - settings.dram_fill * dram.capacity_tokens
-        excess -= _tokens(unit for unit in only_in_dram if unit.locked and can_spill(unit))
+        # A read locks the unit above it too.
+        anchors = {unit.parent for unit in only_on_disk if unit.locked}
+        writing = [unit for unit in only_in_dram if unit.locked and unit.hash not in anchors]
         # Until the disk's pace is known, one unit goes at a time.
         backlog_tokens = settings.write_backlog_s / rank.disk_write_token_s if rank.disk_write_token_s else 1
-        excess = min(excess, backlog_tokens - _tokens(unit for unit in only_in_dram if unit.locked))
+        excess = dram_tokens - settings.dram_fill * dram.capacity_tokens - _tokens(filter(can_spill, writing))
+        excess = min(excess, backlog_tokens - _tokens(writing))
         # The store makes room by itself, from its oldest pages, but it must not lose those of a held turn.
         room = disk.capacity_tokens - _tokens(unit for unit in only_on_disk if value(unit) >= HELD_VALUE)
         for unit in _least_valuable(only_in_dram, value, can_spill, excess, room):

@@ -7,7 +7,7 @@ from aginfer.policy.needs import SHORTEST_READ_TOKENS
 from aginfer.protocol import DiskPace
 from aginfer.simulator.cache import Cache
 from aginfer.simulator.clock import Clock
-from aginfer.simulator.hardware import Hardware
+from aginfer.simulator.hardware import PAGE_TOKENS, Hardware
 from aginfer.simulator.tree import Node
 
 _ROOMY_RATIO = 2
@@ -49,7 +49,7 @@ class Disk:
         last, asked_at = node.start + end, self._clock.now
 
         def finish() -> None:
-            self._write_pace.observe(end - start, asked_at, self._clock.now)
+            self._write_pace.observe(end - start, (end - start) // PAGE_TOKENS, asked_at, self._clock.now)
             self.store(node, min(last - node.start, node.cached))
             then()
 
@@ -78,7 +78,7 @@ class Disk:
 
         def end() -> None:
             cache.used_dram_tokens -= tokens
-            self._read_pace.observe(tokens, asked_at, self._clock.now)
+            self._read_pace.observe(tokens, tokens // PAGE_TOKENS, asked_at, self._clock.now)
             # The tree may have changed meanwhile.
             if self.readable_tokens(tip) <= tokens:
                 for node in _readable(tip):

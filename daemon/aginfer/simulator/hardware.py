@@ -4,6 +4,8 @@ from msgspec import Struct
 
 from aginfer.bench.costs import IdleCosts
 
+PAGE_TOKENS = 64
+
 
 class Hardware(Struct, frozen=True, kw_only=True):
     """The defaults are SGLang 1.0.1 with Triton attention on an H200, serving the shape of Qwen2.5-7B."""

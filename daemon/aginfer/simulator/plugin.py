@@ -6,9 +6,9 @@ from functools import partial
 from aginfer.protocol import PROTOCOL, EngineState, Hint, Mark, Migration, RankState, Tier, TierUsage, Unit
 from aginfer.simulator.cache import Cache
 from aginfer.simulator.disk import Disk
+from aginfer.simulator.hardware import PAGE_TOKENS
 from aginfer.simulator.tree import Node
 
-_PAGE_TOKENS = 64
 _BYTES_PER_TOKEN = 56 * 1024
 
 
@@ -125,7 +125,7 @@ class Plugin:
             usage["disk"] = TierUsage(disk.capacity_tokens, disk.used_tokens, 0, unowned_disk)
         rank = RankState(0, running, queued, usage, units)
         rank.disk_read_token_s, rank.disk_write_token_s = disk.paces_s
-        return EngineState(PROTOCOL, "simulated", _PAGE_TOKENS, _BYTES_PER_TOKEN, self._max_stamp, [], [rank])
+        return EngineState(PROTOCOL, "simulated", PAGE_TOKENS, _BYTES_PER_TOKEN, self._max_stamp, [], [rank])
 
 
 def _name(node: Node, tokens: int) -> str:

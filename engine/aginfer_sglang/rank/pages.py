@@ -49,14 +49,14 @@ class Pages:
     def write(self, controller: Any, names: list[str], host_indices: Any) -> bool:
         started = time.monotonic()
         results = _for_each(self._writers, _write_page, controller, names, host_indices)
-        self._write_pace.observe(len(host_indices), started, time.monotonic())
+        self._write_pace.observe(len(host_indices), len(names), started, time.monotonic())
         return all(results)
 
     def read(self, controller: Any, names: list[str], host_indices: Any) -> int:
         """Returns how many pages came before the first that failed."""
         started = time.monotonic()
         results = _for_each(self._readers, _read_page, controller, names, host_indices)
-        self._read_pace.observe(len(host_indices), started, time.monotonic())
+        self._read_pace.observe(len(host_indices), len(names), started, time.monotonic())
         return [*results, False].index(False)
 
     def offer_up(self, store: Any, names: list[str]) -> Future[None]:
