@@ -55,6 +55,16 @@ async def reference_answer(engine, prompt, new_tokens=6):
     return answer
 
 
+async def check_waits_for_reads(prompt, new_tokens, first_to):
+    shared = shared_engine()
+    async with shared.client() as engine:
+        reference = await reference_answer(engine, prompt, new_tokens)
+        async with pinned_by_reads(shared, engine, first_to):
+            turn = await start_blocked(shared, engine.turn(None, prompt, new_tokens))
+            assert not turn.done()
+        assert (await turn).same_as(reference)
+
+
 async def stage_a_prefill_waits_for_writes():
     """A shared prompt must leave HBM, while writes lock all of DRAM and its continuations there."""
     shared, system, prompt = shared_engine(), tokens(HBM_TOKENS // 2), tokens(HBM_TOKENS * 3 // 4)
@@ -68,23 +78,11 @@ async def stage_a_prefill_waits_for_writes():
 
 
 async def stage_a_prefill_waits_for_reads_and_may_evict_what_was_bound_for_hbm():
-    shared, prompt = shared_engine(), tokens(FREE_TOKENS * 3 // 2)
-    async with shared.client() as engine:
-        reference = await reference_answer(engine, prompt)
-        async with pinned_by_reads(shared, engine, first_to="hbm"):
-            turn = await start_blocked(shared, engine.turn(None, prompt))
-            assert not turn.done()
-        assert (await turn).same_as(reference)
+    await check_waits_for_reads(tokens(FREE_TOKENS * 3 // 2), new_tokens=6, first_to="hbm")
 
 
 async def stage_a_decode_waits_instead_of_being_aborted():
-    shared, prompt = shared_engine(), tokens(FREE_TOKENS - 24)
-    async with shared.client() as engine:
-        reference = await reference_answer(engine, prompt, 40)
-        async with pinned_by_reads(shared, engine):
-            turn = await start_blocked(shared, engine.turn(None, prompt, 40))
-            assert not turn.done()
-        assert (await turn).same_as(reference)
+    await check_waits_for_reads(tokens(FREE_TOKENS - 24), new_tokens=40, first_to="dram")
 
 
 async def stage_a_turn_that_just_fits_does_not_wait():
