@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from aginfer.outbound.queue import ENDPOINTS, LAPSE_S, IntentQueue
-from aginfer.protocol import Hint, Mark, Migration
+from aginfer.outbound.queue import LAPSE_S, IntentQueue
+from aginfer.protocol import ENDPOINTS, Hint, Mark, Migration
 
 
 def hint(program="p", stamp=1):

@@ -8,12 +8,12 @@ import pytest
 
 from aginfer.errors import DeploymentError
 from aginfer.programs.model import Program, Turn
+from aginfer.proxy import recorder
 from aginfer.proxy.fingerprint import Fingerprint
+from aginfer.proxy.recorder import Recorder
 from aginfer.proxy.reply import Reply
 from aginfer.simulator.prompt import BlockPrompt
-from aginfer.telemetry import recorder
 from aginfer.telemetry.metrics import Metrics
-from aginfer.telemetry.recorder import Recorder
 from aginfer.traces.load import load_trace
 from aginfer.traces.model import TraceError
 

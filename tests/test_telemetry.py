@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 from structlog.testing import capture_logs
 
+from aginfer.outbound.summary import log_summaries
 from aginfer.page.overview import overview
 from aginfer.policy.view import EngineView
 from aginfer.programs.tracker import Tracker
 from aginfer.protocol import EngineState, RankState, TierUsage, Unit
-from aginfer.telemetry.summary import log_summaries
 
 
 class CountingQueue:

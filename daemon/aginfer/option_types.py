@@ -1,7 +1,23 @@
-"""Option types that several commands share. Their messages never repeat the value, which may hold a secret."""
+"""Option types that several commands share. A message never repeats a value that may hold a secret."""
+
+import math
+from typing import Any
 
 import click
 from yarl import URL
+
+
+class FiniteRange(click.FloatRange):
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        number: float = super().convert(value, param, ctx)
+        if not math.isfinite(number):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number
+
+
+SECONDS = FiniteRange(min=0)
 
 
 def http_url(text: str) -> str:

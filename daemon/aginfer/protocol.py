@@ -17,6 +17,10 @@ EXIT_CONFIG = 78
 PAUSE_TTL_S = 30.0
 """How long the engine honours a `paused` mark that nobody renews."""
 
+Endpoint = Literal["program_paused", "migrate", "hints", "thresholds"]
+ENDPOINTS: tuple[Endpoint, ...] = ("program_paused", "migrate", "hints", "thresholds")
+"""The routes that take orders, in the order of sending."""
+
 Tier = Literal["hbm", "dram", "disk"]
 ProgramMark = Literal["paused", "active", "ended"]
 Refusal = Literal["unknown", "stale", "locked", "not_leaf", "tier_full", "no_such_tier", "too_short", "copy_failed"]

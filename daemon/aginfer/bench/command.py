@@ -13,7 +13,7 @@ from rich.console import Console
 
 from aginfer.bench import params
 from aginfer.bench.client import ServerError, connect
-from aginfer.bench.options import SECONDS, command_words, workload_options
+from aginfer.bench.options import command_words, workload_options
 from aginfer.bench.probe import probe_idle_costs
 from aginfer.bench.records import TurnRecord
 from aginfer.bench.replay import Replay
@@ -21,7 +21,7 @@ from aginfer.bench.report import print_result, show_progress
 from aginfer.bench.result import Result, WorkloadInfo
 from aginfer.bench.score import score
 from aginfer.bench.workload import Workload
-from aginfer.option_types import secret
+from aginfer.option_types import SECONDS, secret
 
 _INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
 _OUTPUT = click.Path(dir_okay=False, readable=False, writable=True, path_type=Path)

@@ -1,7 +1,6 @@
 """The workload's command-line options, for every command that replays one."""
 
 import functools
-import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,24 +10,13 @@ from msgspec.structs import replace
 
 from aginfer.bench.settings import STANDARD, SYNTHETIC, Settings
 from aginfer.bench.workload import Workload
+from aginfer.option_types import SECONDS, FiniteRange
 from aginfer.traces.load import load_trace
 from aginfer.traces.model import TraceError
 from aginfer.traces.synthetic import synthetic_trace
 
-
-class FiniteRange(click.FloatRange):
-    name = "number"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        number: float = super().convert(value, param, ctx)
-        if not math.isfinite(number):
-            self.fail(f"{value} is not a finite number.", param, ctx)
-        return number
-
-
 _COUNT = click.IntRange(min=1)
 _POSITIVE = FiniteRange(min=0, min_open=True)
-SECONDS = FiniteRange(min=0)
 
 _OPTIONS: dict[str, tuple[Any, str]] = {
     "programs": (_COUNT, "Programs running at once, each in a closed-loop slot."),

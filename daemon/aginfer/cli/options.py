@@ -7,9 +7,8 @@ from typing import Any, TypeVar
 
 import click
 
-from aginfer.bench.options import FiniteRange
 from aginfer.launch.engine import DEFAULT_MODEL
-from aginfer.option_types import secret
+from aginfer.option_types import FiniteRange, secret
 from aginfer.protocol import DEFAULT_THRESHOLDS, EXIT_CONFIG
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -13,8 +13,7 @@ import uvloop
 from yarl import URL
 
 from aginfer.cli.options import PORT, ServiceCommand, daemon_options, engine_options, option, variable
-from aginfer.control.daemon import Daemon
-from aginfer.control.settings import Settings
+from aginfer.daemon import Daemon
 from aginfer.doctor.checks import Plan, all_checks, preflight
 from aginfer.doctor.network import check_engine
 from aginfer.launch.engine import EngineOptions, engine_command
@@ -22,6 +21,7 @@ from aginfer.launch.host import raise_file_limit
 from aginfer.launch.supervisor import Child, supervise
 from aginfer.option_types import http_url, secret
 from aginfer.protocol import EXIT_CONFIG
+from aginfer.settings import Settings
 from aginfer.telemetry.logs import configure_logging
 
 log = structlog.get_logger()

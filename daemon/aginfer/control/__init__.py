@@ -1,1 +1,1 @@
-"""The running daemon: its control loop, routes and life cycle."""
+"""The control loop, and its reading of the engine."""

@@ -2,8 +2,8 @@
 
 import httpx
 
-from aginfer.control.settings import Settings
 from aginfer.protocol import TOKEN_HEADER
+from aginfer.settings import Settings
 
 
 class _Transport(httpx.AsyncHTTPTransport):

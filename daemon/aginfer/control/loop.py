@@ -6,7 +6,6 @@ import time
 from typing import Literal
 
 from aginfer.control.reader import StateReader
-from aginfer.control.settings import Mode
 from aginfer.outbound.queue import IntentQueue
 from aginfer.outbound.sender import Sender
 from aginfer.policy.gate import Admission, Obstacle
@@ -15,6 +14,7 @@ from aginfer.policy.view import EngineView
 from aginfer.programs.model import Outcome, Turn
 from aginfer.programs.tracker import Tracker
 from aginfer.protocol import Thresholds
+from aginfer.settings import Mode
 from aginfer.telemetry.metrics import Metrics
 
 Verdict = Literal["admitted", "draining", "aborted"]

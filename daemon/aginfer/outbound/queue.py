@@ -3,13 +3,10 @@
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-from aginfer.protocol import Hint, Mark, Migration, Thresholds
+from aginfer.protocol import ENDPOINTS, Endpoint, Hint, Mark, Migration, Thresholds
 
-Endpoint = Literal["program_paused", "migrate", "hints", "thresholds"]
-ENDPOINTS: tuple[Endpoint, ...] = ("program_paused", "migrate", "hints", "thresholds")
-"""In the order of sending."""
 LAPSE_S = 30.0
 
 

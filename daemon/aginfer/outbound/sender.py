@@ -11,8 +11,8 @@ import httpx
 import msgspec
 import structlog
 
-from aginfer.outbound.queue import ENDPOINTS, Batch, IntentQueue
-from aginfer.protocol import HintsRequest, MarksRequest, MigrateReply, MigrateRequest
+from aginfer.outbound.queue import Batch, IntentQueue
+from aginfer.protocol import ENDPOINTS, HintsRequest, MarksRequest, MigrateReply, MigrateRequest
 from aginfer.telemetry.metrics import Metrics
 
 log = structlog.get_logger()

@@ -3,6 +3,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from aginfer.programs.classes import PLAIN_TERMS, Terms
+
 
 class Prompt(Protocol):
     """All that the tracker needs of a prompt. Its counts are guesses, to be scaled, unless it is `exact`."""
@@ -35,6 +37,7 @@ class Turn:
     arrived_at: float
     prompt_tokens: int
     repeated_tokens: int
+    terms: Terms = PLAIN_TERMS
     admitted_at: float | None = None
     first_token_at: float | None = None
     missing_tokens: int = 0

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from aginfer.programs.classes import PLAIN_TERMS, Terms
 from aginfer.programs.model import Outcome, Program, Prompt, Turn
 from aginfer.programs.prefill import PrefillCost
 from aginfer.programs.returns import ReturnTimes
@@ -50,7 +51,7 @@ class Tracker:
         """Hardly any turn served lately continued a program, so the traffic is not from agents that can be followed."""
         return self._continuing_share < _ONE_SHOT_SHARE
 
-    def arrive(self, program_id: str, prompt: Prompt, now: float) -> Turn:
+    def arrive(self, program_id: str, prompt: Prompt, now: float, terms: Terms = PLAIN_TERMS) -> Turn:
         program = self.programs.get(program_id) or self._add(program_id, now)
         if not program.turns and program.ending is not None:
             self.returns.observe(program.ending, now - program.idle_since, returned=True)
@@ -58,7 +59,7 @@ class Tracker:
         tokens = round(prompt.tokens * scale)
         # A program adopted from the engine has no prompt on record, and is taken to continue.
         repeated = round(prompt.repeats(program.prompt) * scale) if program.prompt else program.tokens
-        turn = Turn(program, prompt, now, tokens, min(repeated, tokens))
+        turn = Turn(program, prompt, now, tokens, min(repeated, tokens), terms)
         if not program.turns:
             program.recent_turns *= 0.5 ** ((now - program.idle_since) / _BURST_HALF_LIFE_S)
         program.turns.append(turn)

@@ -10,17 +10,17 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from aginfer.control.loop import ControlLoop
-from aginfer.control.settings import Settings
 from aginfer.programs.model import Turn
 from aginfer.programs.tracker import TooManyPrograms
 from aginfer.protocol import PROGRAM_HEADER
 from aginfer.proxy.directory import Call, Directory
 from aginfer.proxy.errors import RETRY_SOON, SHUTTING_DOWN, json_response
 from aginfer.proxy.identity import identify
+from aginfer.proxy.recorder import Recorder
 from aginfer.proxy.relay import Progress, Relay, until_disconnect
 from aginfer.proxy.request import read_body, read_fields
+from aginfer.settings import Settings
 from aginfer.telemetry.metrics import Metrics
-from aginfer.telemetry.recorder import Recorder
 
 _SCHEDULED = ("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses", "/generate")
 _RELAYED = {

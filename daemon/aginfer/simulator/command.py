@@ -11,10 +11,11 @@ from rich.console import Console
 from rich.progress import track
 from rich.text import Text
 
-from aginfer.bench.options import SECONDS, FiniteRange, workload_options
+from aginfer.bench.options import workload_options
 from aginfer.bench.params import check_outputs
 from aginfer.bench.settings import STANDARD
 from aginfer.bench.workload import Workload
+from aginfer.option_types import SECONDS, FiniteRange
 from aginfer.policy.settings import PolicySettings
 from aginfer.simulator.daemon import Lever
 from aginfer.simulator.hardware import Hardware

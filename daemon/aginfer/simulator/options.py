@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from aginfer.bench.options import SECONDS, FiniteRange
+from aginfer.option_types import SECONDS, FiniteRange
 from aginfer.simulator.hardware import Hardware
 
 _STEP = FiniteRange(min=1e-4)

@@ -1,1 +1,1 @@
-"""Logs, metrics and the forensic dump."""
+"""Logs, counters and the systemd watchdog."""

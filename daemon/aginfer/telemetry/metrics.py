@@ -4,10 +4,9 @@ from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
 
-from aginfer.outbound.queue import ENDPOINTS
 from aginfer.policy.gate import Grounds
 from aginfer.programs.model import Outcome, Turn
-from aginfer.protocol import MigrateReply, Refusal
+from aginfer.protocol import ENDPOINTS, MigrateReply, Refusal
 
 _WAIT_BUCKETS_S = (0.005, 0.05, 0.25, 1, 2.5, 5, 10, 20, 30, 45, 60, 90, 120, 180, 240, 300)
 _LATENCY_BUCKETS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5)

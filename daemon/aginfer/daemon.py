@@ -11,30 +11,30 @@ from collections.abc import Iterator
 import structlog
 import uvicorn
 
+from aginfer.admin.dump import write_dump
+from aginfer.admin.gauges import Gauges
+from aginfer.admin.health import Health
+from aginfer.admin.routes import ControlRoutes
 from aginfer.control.client import control_client
-from aginfer.control.health import Health
 from aginfer.control.loop import ControlLoop
 from aginfer.control.reader import StateReader
-from aginfer.control.routes import ControlRoutes
-from aginfer.control.settings import Settings
 from aginfer.errors import DeploymentError
 from aginfer.launch.host import listen
 from aginfer.outbound.queue import IntentQueue
 from aginfer.outbound.sender import Sender
+from aginfer.outbound.summary import log_summaries
 from aginfer.page.routes import page_routes
 from aginfer.policy.policy import Policy
 from aginfer.policy.settings import PolicySettings
 from aginfer.programs.tracker import Tracker
 from aginfer.protocol import Thresholds
 from aginfer.proxy.app import App
+from aginfer.proxy.recorder import Recorder
 from aginfer.proxy.relay import Relay
 from aginfer.proxy.routes import Proxy
 from aginfer.proxy.upstream import Upstream
-from aginfer.telemetry.dump import write_dump
-from aginfer.telemetry.gauges import Gauges
+from aginfer.settings import Settings
 from aginfer.telemetry.metrics import Metrics
-from aginfer.telemetry.recorder import Recorder
-from aginfer.telemetry.summary import log_summaries
 
 log = structlog.get_logger()
 

@@ -9,9 +9,9 @@ import httpx
 import msgspec
 import structlog
 
-from aginfer.control.settings import Settings
 from aginfer.outbound.queue import IntentQueue
 from aginfer.outbound.sender import Sender
+from aginfer.settings import Settings
 
 log = structlog.get_logger()
 

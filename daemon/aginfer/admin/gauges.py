@@ -10,10 +10,10 @@ from prometheus_client.registry import Collector
 
 from aginfer.control.loop import ControlLoop
 from aginfer.control.reader import StateReader
-from aginfer.outbound.queue import ENDPOINTS, IntentQueue
+from aginfer.outbound.queue import IntentQueue
 from aginfer.outbound.sender import Sender
 from aginfer.policy.gate import Obstacle
-from aginfer.protocol import RankState
+from aginfer.protocol import ENDPOINTS, RankState
 
 _TIER_FIELDS = {
     "capacity_tokens": "The size of a tier.",

@@ -3,9 +3,9 @@
 import time
 
 from aginfer.control.reader import StateReader
-from aginfer.control.settings import Settings
 from aginfer.outbound.queue import IntentQueue
 from aginfer.outbound.sender import Sender
+from aginfer.settings import Settings
 
 
 class Health:

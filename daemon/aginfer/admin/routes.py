@@ -12,16 +12,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from aginfer.control.health import Health
+from aginfer.admin.health import Health
 from aginfer.control.loop import ControlLoop
 from aginfer.control.reader import StateReader
-from aginfer.control.settings import Mode
 from aginfer.page.overview import overview
 from aginfer.programs.model import Program
 from aginfer.protocol import TOKEN_HEADER, ApplyFailedEvent, Event, Thresholds, control_denial
 from aginfer.proxy.errors import json_response
 from aginfer.proxy.identity import canonical_id
 from aginfer.proxy.request import read_body
+from aginfer.settings import Mode
 from aginfer.telemetry.metrics import Metrics
 
 log = structlog.get_logger()

@@ -1,0 +1,1 @@
+"""What an operator sees and steers: probes, gauges, the dump and the routes under /aginfer/."""
