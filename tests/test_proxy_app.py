@@ -14,7 +14,7 @@ async def refuse(_):
 
 @pytest.mark.parametrize(
     ("method", "path", "status"),
-    [("POST", "/full", 429), ("GET", "/full", 405), ("POST", "/full/", 404), ("POST", "/absent", 404)],
+    [("POST", "/full", 429), ("GET", "/full", 405), ("POST", "/absent", 404)],
 )
 def test_the_routers_refusals_have_the_same_form_as_a_handlers(method, path, status):
     async def ask():

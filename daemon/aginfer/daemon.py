@@ -32,6 +32,7 @@ from aginfer.proxy.app import App
 from aginfer.proxy.recorder import Recorder
 from aginfer.proxy.relay import Relay
 from aginfer.proxy.routes import Proxy
+from aginfer.proxy.server import ClientConnection
 from aginfer.proxy.upstream import Upstream
 from aginfer.settings import Settings
 from aginfer.telemetry.metrics import Metrics
@@ -64,8 +65,14 @@ def _tune_memory() -> None:
     bytes(16 << 20)
 
 
-class Daemon:
-    def __init__(self, settings: Settings) -> None:
+async def run_daemon(settings: Settings) -> int:
+    """Returns the exit status, or raises DeploymentError."""
+    async with contextlib.aclosing(Upstream(settings.engine_url)) as upstream:
+        return await _Daemon(settings, upstream).run()
+
+
+class _Daemon:
+    def __init__(self, settings: Settings, upstream: Upstream) -> None:
         self._settings = settings
         try:
             thresholds = Thresholds(settings.theta_lo, settings.theta_hi, settings.theta_crit)
@@ -81,14 +88,14 @@ class Daemon:
         policy = Policy(PolicySettings(settings.max_wait_s, thresholds))
         self._loop = ControlLoop(tracker, policy, self._reader, self._queue, self._sender, metrics)
         self._loop.mode = settings.mode
-        self._upstream = Upstream(settings.engine_url)
         self._recorder = Recorder(settings.record, metrics) if settings.record else None
-        self._proxy = Proxy(settings, self._loop, Relay(self._upstream), metrics, self._recorder)
+        self._proxy = Proxy(settings, self._loop, Relay(upstream), metrics, self._recorder)
         metrics.registry.register(Gauges(self._loop, self._reader, self._queue, self._sender))
 
         control = ControlRoutes(settings.token, self._loop, self._reader, self._health, metrics)
         config = uvicorn.Config(
             App([*self._proxy.routes(), *control.routes(), *page_routes()]),
+            http=ClientConnection,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -104,13 +111,12 @@ class Daemon:
         self._status = 0
 
     async def run(self) -> int:
-        """Returns the exit status, or raises DeploymentError."""
         listener = listen(self._settings.host, self._settings.port)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALL_S * 1000)
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stop, 0, self._settings.drain_s)
         _tune_memory()
-        with contextlib.closing(self._upstream), self._recorder or contextlib.nullcontext():
+        with self._recorder or contextlib.nullcontext():
             await self._serve(listener)
         return self._status
 

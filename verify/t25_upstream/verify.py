@@ -1,4 +1,4 @@
-"""The relay's own HTTP client, against an engine whose every byte is scripted."""
+"""The relay's HTTP client, against an engine whose every byte is scripted."""
 
 import asyncio
 import contextlib
@@ -84,10 +84,12 @@ async def stage_connections_are_kept_and_expire_and_nothing_is_sent_twice():
 
         await until(is_reused, "a connection serves two requests")
         await until(engine.readers[-1].at_eof, "the daemon closes the idle connection")
-        await until(is_reused, "another takes its place")
-        engine.reply, engine.hangs_up, sent = b"", True, len(engine.heads)
-        check_refusal(await daemon.post(ROUTES[0], json=CHAT), ROUTES[0], 502)
-        assert len(engine.heads) == sent + 1
+        for method, route in (("POST", ROUTES[0]), ("PUT", "/generate"), ("GET", "/v1/models")):
+            engine.reply, engine.hangs_up = HELLO, False
+            await until(is_reused, "another takes its place")
+            engine.reply, engine.hangs_up, sent = b"", True, len(engine.heads)
+            check_refusal(await daemon.request(method, route, json=CHAT), route, 502)
+            assert len(engine.heads) == sent + 1
 
 
 async def stage_an_engine_url_may_have_tls_a_login_and_a_path():
@@ -99,7 +101,7 @@ async def stage_an_engine_url_may_have_tls_a_login_and_a_path():
         async with run_daemon(url, env={"SSL_CERT_FILE": str(certificate)}, healthy=False) as daemon:
             for engine.hangs_up in (False, True):
                 assert (await daemon.post("/generate", content=large)).content == large
-        assert engine.heads[0].startswith(f"POST /base/generate HTTP/1.1\r\nhost: {address}\r\n".encode())
+        assert engine.heads[0].startswith(f"POST /base/generate HTTP/1.1\r\nHost: {address}\r\n".encode())
         assert b"\r\nauthorization: Basic bWU6c2VjcmV0\r\n" in engine.heads[0]
         async with run_daemon(url, healthy=False) as distrustful:
             check_refusal(await distrustful.post("/generate", json=CHAT), "/generate", 502)

@@ -18,9 +18,9 @@ from aginfer.control.reader import StateReader
 from aginfer.page.overview import overview
 from aginfer.programs.model import Program
 from aginfer.protocol import TOKEN_HEADER, ApplyFailedEvent, Event, Thresholds, control_denial
+from aginfer.proxy.body import read_body
 from aginfer.proxy.errors import json_response
 from aginfer.proxy.identity import canonical_id
-from aginfer.proxy.request import read_body
 from aginfer.settings import Mode
 from aginfer.telemetry.metrics import Metrics
 
@@ -68,6 +68,10 @@ class ControlRoutes:
             peer = request.client.host if request.client else None
             if denial := control_denial(self._token, request.headers.get(TOKEN_HEADER), peer):
                 raise HTTPException(401, denial)
+            # A browser on this host is on loopback too, and sends a plain POST for any site without asking first.
+            origin = request.headers.get("origin")
+            if not self._token and origin and origin.partition("://")[2] != request.headers.get("host"):
+                raise HTTPException(401, "control routes are closed to other origins")
             return await handler(request)
 
         return guarded

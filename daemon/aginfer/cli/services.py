@@ -13,7 +13,7 @@ import uvloop
 from yarl import URL
 
 from aginfer.cli.options import PORT, ServiceCommand, daemon_options, engine_options, option, variable
-from aginfer.daemon import Daemon
+from aginfer.daemon import run_daemon
 from aginfer.doctor.checks import Plan, all_checks, preflight
 from aginfer.doctor.network import check_engine
 from aginfer.launch.engine import EngineOptions, engine_command
@@ -38,7 +38,7 @@ def daemon(**options: Any) -> None:
     settings = Settings(**options)
     configure_logging(settings.log_level)
     raise_file_limit()
-    sys.exit(uvloop.run(Daemon(settings).run()))
+    sys.exit(uvloop.run(run_daemon(settings)))
 
 
 @click.command(cls=ServiceCommand)

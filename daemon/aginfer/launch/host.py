@@ -53,8 +53,11 @@ def missing_for_disk_tier() -> list[str]:
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """On `::` it takes IPv4 as well."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        both = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
+        return socket.create_server((host, port), family=family, dualstack_ipv6=both)
     except OSError as error:
         raise DeploymentError(f"cannot listen on {host}:{port}: {error.strerror}") from None
 

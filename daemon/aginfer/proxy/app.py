@@ -4,41 +4,36 @@ Starlette's own application would do so in two middlewares, through which every 
 """
 
 import asyncio
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.routing import Route, Router
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
-from aginfer.proxy.errors import RETRY_SOON, SHUTTING_DOWN, error_response
+from aginfer.proxy.downstream import Downstream
+from aginfer.proxy.errors import RETRY_SOON, SHUTTING_DOWN
 from aginfer.proxy.relay import ReplyCut
 
 
 class App:
     def __init__(self, routes: Sequence[Route]) -> None:
-        self._router = Router(routes, redirect_slashes=False)
+        self._router = Router(routes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply_started = False
-
-        def note_start(message: Message) -> Awaitable[None]:
-            nonlocal reply_started
-            reply_started = True
-            return send(message)
-
+        request = Request(scope)
+        client = scope["downstream"] = Downstream(request, send)
         # Given an application, the router raises its 404 and 405 and does not answer them in plain text.
         scope["app"] = self
         try:
-            await self._router(scope, receive, note_start)
-            return
+            if request.method == "GET" and "websocket" in request.headers.get("upgrade", "").lower():
+                # On this status Codex turns to HTTP at once.
+                raise HTTPException(426, "WebSockets are not served: use HTTP", {"upgrade": "HTTP/1.1"})
+            await self._router(scope, receive, client.send)
         except (ClientDisconnect, ReplyCut):
             return
         except HTTPException as error:
-            refusal = error_response(Request(scope), error)
+            await client.refuse(error)
         except asyncio.CancelledError:
             # The server cancels what is still open when the drain runs out.
-            refusal = error_response(Request(scope), HTTPException(503, SHUTTING_DOWN, RETRY_SOON))
-        # Returning with a reply unfinished makes the server drop the connection.
-        if not reply_started:
-            await refusal(scope, receive, send)
+            await client.refuse(HTTPException(503, SHUTTING_DOWN, RETRY_SOON))

@@ -12,17 +12,24 @@ _STREAMS_PER_ROUND = 32
 
 class Pacer:
     def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
         self._waiters: deque[asyncio.Future[None]] = deque()
+        self._served = 0
 
-    def wake(self, waiter: asyncio.Future[None]) -> None:
-        """In the order of the calls. It sets no timer, so a waiter is delayed only by the work of those before it."""
-        if not self._waiters:
-            waiter.get_loop().call_soon(self._round)
-        self._waiters.append(waiter)
+    def delay(self) -> asyncio.Future[None] | None:
+        """What to wait for, if this round is full. With no timer, a stream waits only for earlier ones' work."""
+        if not self._served:
+            self._loop.call_soon(self._next_round)
+        if self._served < _STREAMS_PER_ROUND:
+            self._served += 1
+            return None
+        self._waiters.append(waiter := self._loop.create_future())
+        return waiter
 
-    def _round(self) -> None:
-        for _ in range(min(len(self._waiters), _STREAMS_PER_ROUND)):
+    def _next_round(self) -> None:
+        self._served = min(len(self._waiters), _STREAMS_PER_ROUND)
+        for _ in range(self._served):
             if not (waiter := self._waiters.popleft()).done():
                 waiter.set_result(None)
-        if self._waiters:
-            asyncio.get_running_loop().call_soon(self._round)
+        if self._served:
+            self._loop.call_soon(self._next_round)

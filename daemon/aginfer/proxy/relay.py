@@ -3,25 +3,24 @@
 import asyncio
 import contextlib
 import string
-from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass, field
 from urllib.parse import quote
 
+import aiohttp
 import structlog
 from starlette.exceptions import HTTPException
-from starlette.types import Receive, Scope, Send
+from starlette.types import Receive, Scope
 
-from aginfer.protocol import PROGRAM_HEADER, TOKEN_HEADER
-from aginfer.proxy.connection import Connection, Headers
+from aginfer.proxy.compression import reply_decoder
+from aginfer.proxy.downstream import Downstream
 from aginfer.proxy.errors import RETRY_SOON
+from aginfer.proxy.headers import encoded, forwarded, returned
+from aginfer.proxy.pacer import Pacer
 from aginfer.proxy.reply import Reply, ReplyReader
-from aginfer.proxy.upstream import UnfitHeader, Upstream
+from aginfer.proxy.upstream import Upstream
 
 log = structlog.get_logger()
-
-_HOP_BY_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade"}
-_NOT_FORWARDED = _HOP_BY_HOP | {b"host", b"content-length", b"expect", TOKEN_HEADER.encode(), PROGRAM_HEADER.encode()}
-_NOT_RETURNED = _HOP_BY_HOP | {b"date"}
 
 
 class ReplyCut(Exception):
@@ -33,6 +32,8 @@ class Progress:
     """How far a request got. It is filled in on the way, so that it is right however the relaying ends."""
 
     on_first_token: Callable[[], None] = lambda: None
+    added: Mapping[str, str] = field(default_factory=dict)
+    """Headers of the daemon's, which go on both the request and its reply."""
     status: int | None = None
     outcome: Reply | None = None
     """Set if the turn was served."""
@@ -61,52 +62,49 @@ async def until_disconnect(receive: Receive) -> AsyncIterator[None]:
 class Relay:
     def __init__(self, upstream: Upstream) -> None:
         self._upstream = upstream
+        self._pacer = Pacer()
 
-    async def forward(
-        self, scope: Scope, body: bytes, send: Send, progress: Progress, added: Sequence[tuple[str, str]] = ()
-    ) -> None:
-        """Cancelling it closes the connection, which stops the turn. `added` headers go on the request and reply."""
+    async def forward(self, scope: Scope, body: bytes, client: Downstream, progress: Progress) -> None:
+        """Cancelling it closes the connection, which stops the turn."""
         query = quote(scope["query_string"], safe=string.punctuation)
         target = quote(scope["path"]) + (query and f"?{query}")
-        own = [(name.encode(), value.encode()) for name, value in added]
-        forwarded = [header for header in scope["headers"] if header[0] not in _NOT_FORWARDED]
+        headers = forwarded(scope["headers"]) + encoded(progress.added)
         try:
-            connection = await self._upstream.send(scope["method"], target, forwarded + own, body)
-            try:
+            reply = await self._upstream.send(scope["method"], target, headers, body)
+        except aiohttp.ClientError as error:
+            detail = f"the engine did not answer ({type(error.__cause__ or error).__name__})"
+            raise HTTPException(502, detail, RETRY_SOON) from None
+        progress.status = reply.status
+        try:
+            with contextlib.closing(reply):
                 # In a task of its own, each chunk resumes one coroutine and not the handler's whole stack.
-                await asyncio.create_task(_pump(connection, send, progress, own))
-            finally:
-                self._upstream.release(connection)
-        except UnfitHeader:
-            raise HTTPException(400, "the request has a header that cannot be relayed") from None
-        except OSError as error:
-            if progress.status is None:
-                detail = f"the engine did not answer ({type(error).__name__})"
-                raise HTTPException(502, detail, RETRY_SOON | dict(added)) from None
+                await asyncio.create_task(self._pump(reply, client, progress))
+        except aiohttp.ClientError as error:
             log.warning("reply_cut", path=scope["path"], error=repr(error))
             raise ReplyCut from None
-        await send({"type": "http.response.body"})
+        await client.end()
 
-
-async def _pump(connection: Connection, send: Send, progress: Progress, own: Headers) -> None:
-    progress.status, headers = await connection.read_head()
-    named = dict(headers)
-    streamed = named.get(b"content-type", b"").lower().startswith(b"text/event-stream")
-    returned = [header for header in headers if header[0] not in _NOT_RETURNED] + own
-    if streamed and b"x-accel-buffering" not in named:
-        returned.append((b"x-accel-buffering", b"no"))
-    await send({"type": "http.response.start", "status": progress.status, "headers": returned})
-    reader, awaits_first_token = ReplyReader(streamed), streamed
-    try:
-        while chunk := await connection.read():
-            await send({"type": "http.response.body", "body": chunk, "more_body": True})
-            reader.feed(chunk)
-            if awaits_first_token and not _is_preamble(chunk):
-                progress.on_first_token()
-                awaits_first_token = False
-    finally:
-        if progress.status == 200 and (reader.has_stopped or connection.at_end):
-            progress.outcome = reader.outcome()
+    async def _pump(self, reply: aiohttp.ClientResponse, client: Downstream, progress: Progress) -> None:
+        streamed = reply.headers.get("content-type", "").lower().startswith("text/event-stream")
+        headers = returned([(name.lower(), value) for name, value in reply.raw_headers]) + encoded(progress.added)
+        if streamed and "x-accel-buffering" not in reply.headers:
+            headers.append((b"x-accel-buffering", b"no"))
+        await client.begin(reply.status, headers)
+        content, decode = reply.content, reply_decoder(reply.headers.get("content-encoding", ""))
+        reader, awaits_first_token = ReplyReader(streamed), streamed
+        try:
+            while chunk := await content.readany():
+                if delay := self._pacer.delay():
+                    await delay
+                    chunk += content.read_nowait()
+                await client.write(chunk)
+                reader.feed(chunk := decode(chunk))
+                if awaits_first_token and not _is_preamble(chunk):
+                    progress.on_first_token()
+                    awaits_first_token = False
+        finally:
+            if reply.status == 200 and (reader.has_stopped or (content.at_eof() and not content.exception())):
+                progress.outcome = reader.outcome()
 
 
 def _is_preamble(chunk: bytes) -> bool:

@@ -2,10 +2,6 @@
 
 import msgspec
 from msgspec import Raw
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
-
-MAX_BODY_BYTES = 64 << 20
 
 
 class RequestFields(msgspec.Struct):
@@ -45,16 +41,3 @@ def read_scalar(field: Raw) -> str | int | None:
         return _SCALAR.decode(field) if field else None
     except (msgspec.DecodeError, UnicodeDecodeError):
         return None
-
-
-async def read_body(request: Request, max_bytes: int = MAX_BODY_BYTES) -> bytes:
-    size, chunks = int(request.headers.get("content-length", "").lstrip("0") or 0), []
-    if size <= max_bytes:
-        size = 0
-        async for chunk in request.stream():
-            chunks.append(chunk)
-            if (size := size + len(chunk)) > max_bytes:
-                break
-    if size > max_bytes:
-        raise HTTPException(413, f"the request body is over the limit of {max_bytes >> 20} MiB")
-    return b"".join(chunks)

@@ -1,11 +1,11 @@
 """The routes that agents use. SGLang's admin routes are not among them."""
 
+import functools
 import time
 from collections.abc import Awaitable, Callable
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
@@ -13,44 +13,46 @@ from aginfer.control.loop import ControlLoop
 from aginfer.programs.model import Turn
 from aginfer.programs.tracker import TooManyPrograms
 from aginfer.protocol import PROGRAM_HEADER
+from aginfer.proxy.body import plain_body, read_body
 from aginfer.proxy.directory import Call, Directory
+from aginfer.proxy.downstream import Downstream
 from aginfer.proxy.errors import RETRY_SOON, SHUTTING_DOWN, json_response
+from aginfer.proxy.headers import cross_origin
 from aginfer.proxy.identity import identify
 from aginfer.proxy.recorder import Recorder
 from aginfer.proxy.relay import Progress, Relay, until_disconnect
-from aginfer.proxy.request import read_body, read_fields
+from aginfer.proxy.request import read_fields
 from aginfer.settings import Settings
 from aginfer.telemetry.metrics import Metrics
 
-_SCHEDULED = ("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses", "/generate")
-_RELAYED = {
-    "/v1/models": "GET",
-    "/v1/models/{model:path}": "GET",
-    "/model_info": "GET",
-    "/get_model_info": "GET",
-    "/v1/messages/count_tokens": "POST",
-    "/v1/tokenize": "POST",
-    "/v1/detokenize": "POST",
-    "/tokenize": "POST",
-    "/detokenize": "POST",
-    "/v1/embeddings": "POST",
-    "/v1/responses/{id}": "GET",
-    "/v1/responses/{id}/cancel": "POST",
+_GET, _POST, _POST_OR_PUT = ["GET"], ["POST"], ["POST", "PUT"]
+_SCHEDULED = {
+    **dict.fromkeys(("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses"), _POST),
+    "/generate": _POST_OR_PUT,
 }
+_RELAYED = {
+    **dict.fromkeys(("/v1/models", "/v1/models/{model:path}", "/model_info", "/get_model_info"), _GET),
+    **dict.fromkeys(("/v1/messages/count_tokens", "/v1/tokenize", "/v1/detokenize", "/tokenize", "/detokenize"), _POST),
+    **dict.fromkeys(("/v1/embeddings", "/v1/classify", "/v1/score", "/v1/audio/transcriptions"), _POST),
+    **dict.fromkeys(("/v1/rerank", "/encode", "/classify"), _POST_OR_PUT),
+    **dict.fromkeys(("/parse_function_call", "/separate_reasoning", "/v1/responses/{id}/cancel"), _POST),
+    "/v1/responses/{id}": _GET,
+}
+_RELEASING = dict.fromkeys(("/programs/release", "/close_session"), _POST)
 _DISMISSALS = {"draining": SHUTTING_DOWN, "aborted": "an operator aborted the held requests"}
 
 
-class _Streaming:
-    """An endpoint that writes its own response. Starlette tells one from a handler by its not being a function."""
+_Handler = Callable[[Request, bytes, Downstream], Awaitable[None]]
 
-    def __init__(self, serve: Callable[[Request, bytes, Send], Awaitable[None]]) -> None:
+
+class _Endpoint:
+    """It writes its own response. Starlette tells such an endpoint from a handler by its not being a function."""
+
+    def __init__(self, serve: Callable[[Request, Downstream], Awaitable[None]]) -> None:
         self._serve = serve
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
-        body = await read_body(request)
-        async with until_disconnect(receive):
-            await self._serve(request, body, send)
+    async def __call__(self, scope: Scope, receive: Receive, _: Send) -> None:
+        await self._serve(Request(scope, receive), scope["downstream"])
 
 
 class Proxy:
@@ -67,22 +69,34 @@ class Proxy:
         self.draining = False
 
     def routes(self) -> list[Route]:
+        tables = (_SCHEDULED, self._schedule), (_RELAYED, self._pass_on), (_RELEASING, self._release)
         return [
-            *(Route(path, _Streaming(self._schedule), methods=["POST"]) for path in _SCHEDULED),
-            *(Route(path, _Streaming(self._pass_on), methods=[method]) for path, method in _RELAYED.items()),
-            *(Route(path, self._release, methods=["POST"]) for path in ("/programs/release", "/close_session")),
+            Route(path, _Endpoint(functools.partial(self._serve, handler)), methods=[*methods, "OPTIONS"])
+            for table, handler in tables
+            for path, methods in table.items()
         ]
 
-    async def _schedule(self, request: Request, body: bytes, send: Send) -> None:
-        call = self._directory.look_up(request.headers, body)
+    async def _serve(self, handler: _Handler, request: Request, client: Downstream) -> None:
+        client.own_headers |= cross_origin(request.headers.get("origin"))
+        if request.method == "OPTIONS":
+            # A browser's preflight, which the engine answers.
+            await self._pass_on(request, b"", client)
+            return
+        body = await read_body(request)
+        async with until_disconnect(request.receive):
+            await handler(request, body, client)
+
+    async def _schedule(self, request: Request, body: bytes, client: Downstream) -> None:
+        call = self._directory.look_up(request.headers, plain_body(request, body))
         turn = self._arrive(call)
         progress = Progress(lambda: self._loop.first_token(turn))
         try:
             if not self._loop.try_admit(turn):
                 await self._hold(turn, len(body))
             waited_ms = round((time.monotonic() - turn.arrived_at) * 1000)
-            headers = (PROGRAM_HEADER, turn.program.id), ("x-aginfer-wait-ms", str(waited_ms))
-            await self._relay.forward(request.scope, body, send, progress, headers)
+            progress.added = {PROGRAM_HEADER: turn.program.id, "x-aginfer-wait-ms": str(waited_ms)}
+            client.own_headers |= progress.added
+            await self._relay.forward(request.scope, body, client, progress)
         finally:
             self._finish(turn, progress, call)
 
@@ -123,14 +137,16 @@ class Proxy:
         if verdict != "admitted":
             raise HTTPException(503, _DISMISSALS[verdict], RETRY_SOON)
 
-    async def _pass_on(self, request: Request, body: bytes, send: Send) -> None:
+    async def _pass_on(self, request: Request, body: bytes, client: Downstream) -> None:
         if {".", ".."} & set(request.scope["path"].split("/")):
             raise HTTPException(404)
-        await self._relay.forward(request.scope, body, send, Progress())
+        # The limit on a compressed body guards the engine too.
+        plain_body(request, body)
+        await self._relay.forward(request.scope, body, client, Progress())
 
-    async def _release(self, request: Request) -> Response:
-        identity = identify(request.headers, read_fields(await read_body(request)))
+    async def _release(self, request: Request, body: bytes, client: Downstream) -> None:
+        identity = identify(request.headers, read_fields(plain_body(request, body)))
         if identity.name is None:
             raise HTTPException(400, "name the program to end, as `program_id` or `session_id`")
         released = self._loop.end_program(self._directory.to_release(identity.name, identity))
-        return json_response({"program_id": identity.name, "released": released})
+        await client.answer(json_response({"program_id": identity.name, "released": released}))

@@ -1,80 +1,101 @@
 """Sends requests to the engine, never twice, on connections that it keeps for a short while."""
 
 import asyncio
-import base64
 import functools
-import re
 import ssl
+from typing import cast
 
+import aiohttp
+from aiohttp.client_proto import ResponseHandler
 from yarl import URL
 
-from aginfer.proxy.connection import Connection, Headers
-from aginfer.proxy.pacer import Pacer
+from aginfer.proxy.headers import Headers
 
 _CONNECT_S = 10.0
 _KEEP_ALIVE_S = 2.0
 """SGLang closes a connection that idles for 5 s, and a request that met that close could not be sent again."""
-_CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
-
-
-class UnfitHeader(Exception):
-    """The engine could read it as more than one header."""
+_MAX_UNREAD_BYTES = 64 << 10
+_MAX_HEADER_BYTES = 64 << 10
 
 
 class Upstream:
+    """It must be made while the event loop runs."""
+
     def __init__(self, engine_url: str) -> None:
         url = URL(engine_url)
-        self._host, self._port = url.raw_host or "", url.port or 0
-        self._tls = ssl.create_default_context() if url.scheme == "https" else None
-        self._prefix = url.raw_path.rstrip("/")
-        self._authority = str(url.origin()).partition("://")[2].encode()
-        login = f"{url.user or ''}:{url.password or ''}"
-        self._login = base64.b64encode(login.encode()) if login != ":" else None
-        self._new_connection = functools.partial(Connection, Pacer())
-        self._idle: dict[Connection, asyncio.TimerHandle] = {}
+        self._base = str(url.origin()) + url.raw_path.rstrip("/")
+        self._login = (url.user or url.password) and aiohttp.encode_basic_auth(url.user or "", url.password or "")
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S, ssl=ssl.create_default_context())
+        connector._factory = functools.partial(_Connection, asyncio.get_running_loop())  # type: ignore[assignment]
+        self._session = aiohttp.ClientSession(
+            connector=connector,
+            middlewares=[_never_retried],
+            timeout=aiohttp.ClientTimeout(connect=_CONNECT_S),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=["accept", "accept-encoding", "content-type", "user-agent"],
+            auto_decompress=False,
+            read_bufsize=_MAX_UNREAD_BYTES // 2,
+            max_field_size=_MAX_HEADER_BYTES,
+        )
 
-    async def send(self, method: str, target: str, headers: Headers, body: bytes) -> Connection:
-        """Raises UnfitHeader or OSError. The reply is read from the connection, which must then be released."""
-        head = self._head(method, target, headers, len(body))
-        connection = self._take_idle() or await self._connect()
-        connection.send(head, body)
-        return connection
+    async def send(self, method: str, target: str, headers: Headers, body: bytes) -> aiohttp.ClientResponse:
+        """Returns once the reply's head has come, or raises aiohttp.ClientError. The reply must be closed."""
+        fields = [(name.decode(), _text(value)) for name, value in headers]
+        if self._login and all(name != "authorization" for name, _ in fields):
+            fields.append(("authorization", self._login))
+        url = URL(self._base + target, encoded=True)
+        return await self._session.request(method, url, headers=fields, data=body or None, allow_redirects=False)
 
-    def release(self, connection: Connection) -> None:
-        if connection.is_reusable:
-            self._idle[connection] = asyncio.get_running_loop().call_later(_KEEP_ALIVE_S, self._expire, connection)
-        else:
-            connection.close()
+    async def aclose(self) -> None:
+        await self._session.close()
+
+
+def _text(value: bytes) -> str:
+    """aiohttp writes only UTF-8, so a value in Latin-1 keeps its letters and not its bytes."""
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return value.decode("latin-1")
+
+
+async def _never_retried(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
+    """On these two errors aiohttp would send a GET or a PUT again, and `PUT /generate` is a turn."""
+    try:
+        return await send(request)
+    except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
+        raise aiohttp.ClientConnectionError(repr(error)) from error
+
+
+class _Connection(ResponseHandler):
+    """aiohttp's connection, mended where it would lose the end of a whole reply, or miss that one was cut."""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        if transport.get_extra_info("sslcontext"):
+            # A paused TLS transport drops what it still holds when it sees the close. Now it stops short of that.
+            transport.set_read_buffer_limits(high=1)  # type: ignore[attr-defined]
+
+    def pause_reading(self) -> None:
+        """The parser goes on to the end of what was read, since it too would drop the rest at a close."""
+        self._reading_paused = True
+        self._pause_transport_reading()
+
+    def resume_reading(self, resume_parser: bool = True) -> None:
+        if self._reading_paused:
+            super().resume_reading(resume_parser=False)
+
+    def eof_received(self) -> None:
+        """The transport would wait to send the rest of a body that the engine will never read."""
+        transport = cast(asyncio.Transport, self.transport)
+        if transport and transport.get_write_buffer_size():
+            transport.abort()
 
     def close(self) -> None:
-        while connection := self._take_idle():
-            connection.close()
+        """Nor is the rest of a body sent for a client that has left."""
+        self.abort()
 
-    def _head(self, method: str, target: str, headers: Headers, size_bytes: int) -> bytes:
-        lines = [f"{method} {self._prefix}{target} HTTP/1.1".encode(), b"host: " + self._authority]
-        lines += map(b": ".join, headers)
-        if self._login and all(name != b"authorization" for name, _ in headers):
-            lines.append(b"authorization: Basic " + self._login)
-        if size_bytes or method == "POST":
-            lines.append(b"content-length: %d" % size_bytes)
-        if _CONTROL_CHARACTER.search(b"".join(lines)):
-            raise UnfitHeader
-        return b"\r\n".join([*lines, b"", b""])
-
-    def _take_idle(self) -> Connection | None:
-        while self._idle:
-            connection, expiry = self._idle.popitem()
-            expiry.cancel()
-            if connection.is_reusable:
-                return connection
-        return None
-
-    def _expire(self, connection: Connection) -> None:
-        del self._idle[connection]
-        connection.close()
-
-    async def _connect(self) -> Connection:
-        loop = asyncio.get_running_loop()
-        async with asyncio.timeout(_CONNECT_S):
-            _, connection = await loop.create_connection(self._new_connection, self._host, self._port, ssl=self._tls)
-        return connection
+    def connection_lost(self, exc: BaseException | None) -> None:
+        """A reset must not end a reply that has no length, nor bad framing leave its reader waiting."""
+        if (fault := exc or self.exception()) and self._payload and not self._payload.is_eof():
+            self._payload.set_exception(aiohttp.ClientPayloadError(repr(fault)))
+        super().connection_lost(exc)
