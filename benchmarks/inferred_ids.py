@@ -47,7 +47,7 @@ class Anonymous(Front):
 
     def send(self, request: Request) -> None:
         prompt = b"".join(text(block) for blocks in request.prompt.blocks for block in blocks)
-        call = self._directory.look_up({}, b'{"prompt": "%b%b"}' % (SYSTEM_PROMPT, prompt))
+        call = self._directory.look_up({}, b'{"prompt": "%b%b"}' % (SYSTEM_PROMPT, prompt), "/v1/completions")
         turn = self._tracker.arrive(call.program_id, call.prompt, 0)
         turn.program.key_digest = call.key_digest
         self.agents[call.program_id].add(request.program)

@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 from dataclasses import astuple
 
 import pytest
@@ -92,11 +93,31 @@ def test_streams_read_alike_wherever_they_are_cut(api, separators):
         ([{"meta_info": META}], Outcome("length", "", 100, 7, 64)),
         ([{"meta_info": META}] * 3, Outcome("length", "", 300, 21, 192)),
         ([{"meta_info": META | {"finish_reason": {"type": "abort"}}}, {"meta_info": META}], None),
+        ({"choices": [{"index": 0, "meta_info": META}], "usage": CHAT_USAGE}, Outcome("length", "", 100, 7, 64)),
         ({"choices": "something else"}, Outcome()),
     ],
 )
-def test_whole_replies(body, expected):
-    assert read(json.dumps(body).encode(), False, 50) == expected
+@pytest.mark.parametrize("limit_bytes", [1 << 20, 10])
+def test_whole_replies(body, expected, limit_bytes, monkeypatch):
+    monkeypatch.setattr("aginfer.proxy.reply._MAX_PENDING_BYTES", limit_bytes)
+    for padding in range(3500, 8300, 97):
+        assert read(b" " * padding + json.dumps(body).encode() + b" " * 5000, False, 50) == expected
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_huge_reply_is_counted_and_not_held(streamed):
+    logprobs = json.dumps([[-0.5, 7, "usage"]] * 3000).encode() + b","
+    reader = ReplyReader(streamed)
+    tracemalloc.start()
+    for index, (start, end) in enumerate([(b"data: ", b"\n\n")] * 2 if streamed else [(b"[", b","), (b"", b"]")]):
+        reader.feed(start + b'{"meta_info": {"prompt_tokens": 100, "logprobs": [')
+        for _ in range((24 << 20) // len(logprobs)):
+            reader.feed(logprobs)
+        last = b'[]], "completion_tokens": 7, "finish_reason": {"type": "length"}}, "index": %d}' % index
+        reader.feed(last + end)
+    reply, (_, peak_bytes) = reader.outcome(), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (reply.stop, reply.prompt_tokens, reply.output_tokens) == ("length", 200, 14) and peak_bytes < 20 << 20
 
 
 @pytest.mark.parametrize(

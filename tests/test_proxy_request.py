@@ -1,34 +1,25 @@
-import base64
 import json
-import random
+from urllib.parse import unquote_to_bytes
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 
 from aginfer.programs.tracker import Tracker
 from aginfer.proxy.directory import Directory
-from aginfer.proxy.fingerprint import Fingerprint, prompt_bytes
-from aginfer.proxy.identity import identify
+from aginfer.proxy.identity import canonical_id, identify
 from aginfer.proxy.reply import Reply
 from aginfer.proxy.request import read_fields
 
 SYSTEM = "You are an agent. " * 500
 CLAUDE_AGENT = {"x-claude-code-session-id": "s", "x-claude-code-agent-id": "a"}
 SERVED = Reply()
-MARK = {"cache_control": {"type": "ephemeral"}}
 
 
 def identity(headers=None, **body):
     return identify(Headers(headers or {}), read_fields(json.dumps(body).encode()))
-
-
-def prompt(**body):
-    return prompt_bytes(read_fields(json.dumps(body).encode()))
-
-
-def chat(*texts):
-    return prompt(messages=[{"role": "user", "content": text} for text in texts], max_tokens=len(texts))
 
 
 @pytest.mark.parametrize(
@@ -50,6 +41,10 @@ def chat(*texts):
         ({}, {"metadata": {"user_id": "alice"}}, None, None),
         ({"thread-id": "t", "session-id": "shared"}, {"prompt_cache_key": "shared"}, "t", None),
         ({"x-session-affinity": "a", "x-parent-session-id": "p"}, {}, "a", "p"),
+        ({"x-opencode-session-id": "c", "x-session-affinity": "p", "x-parent-session-id": "p"}, {}, "c", "p"),
+        ({}, {"program_id": "my agent"}, "my%20agent", None),
+        ({}, {"program_id": "my%20agent"}, "my%2520agent", None),
+        ({}, {"program_id": "top-5%_run#2"}, "top-5%_run#2", None),
         ({"x-parent-session-id": "p"}, {}, None, "p"),
         ({"x-litellm-session-id": "l"}, {}, "l", None),
         ({}, {"program_id": "a\r\nb: é"}, "a%0D%0Ab:%20%C3%A9", None),
@@ -68,64 +63,9 @@ def test_an_overlong_id_is_refused():
     assert refusal.value.status_code == 400
 
 
-@pytest.mark.parametrize(
-    ("earlier", "later"),
-    [
-        (chat(SYSTEM), chat(SYSTEM, "reply", SYSTEM)),
-        (chat(SYSTEM), chat(SYSTEM * 2)),
-        (prompt(prompt=SYSTEM), prompt(prompt=SYSTEM * 2)),
-        (prompt(input=SYSTEM, text={"format": {}}), prompt(input=SYSTEM * 2, text={"format": {}})),
-        (prompt(messages=[SYSTEM], tools=[{"name": "a"}]), prompt(messages=[SYSTEM] * 2, tools=[{"name": "a"}])),
-        (prompt(input_ids=[5000] * 999, text=None), prompt(input_ids=[5000] * 2000, text=None)),
-    ],
-)
-def test_a_continuation_repeats_the_whole_earlier_prompt(earlier, later):
-    assert later.startswith(earlier)
-    assert Fingerprint(later).repeats(Fingerprint(earlier)) == pytest.approx(Fingerprint(earlier).tokens, abs=1)
-
-
-def test_an_edit_ends_the_repeat():
-    earlier = Fingerprint(chat(SYSTEM, "old", SYSTEM))
-    assert Fingerprint(chat(SYSTEM, "new", SYSTEM)).repeats(earlier) == pytest.approx(len(SYSTEM) / 4, abs=256)
-    assert Fingerprint(chat("12:01", SYSTEM, "old", SYSTEM)).repeats(earlier) == 0
-
-
-@pytest.mark.parametrize("separators", [(",", ":"), (", ", ": ")])
-@pytest.mark.parametrize("marked", [{"type": "text"} | MARK, MARK | {"type": "text"}, {"a": 1} | MARK | {"b": 2}, MARK])
-def test_cache_marks_are_no_part_of_a_prompt(marked, separators):
-    def prompt_with(block):
-        return prompt_bytes(read_fields(json.dumps({"messages": [block, "more"]}, separators=separators).encode()))
-
-    assert prompt_with(marked) == prompt_with({key: marked[key] for key in marked if key != "cache_control"})
-
-
-@pytest.mark.parametrize(
-    "image",
-    [
-        lambda data: {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}},
-        lambda data: {"type": "image", "source": {"data": data, "media_type": "image/png", "type": "base64"}},
-    ],
-)
-def test_an_image_counts_as_a_thousand_tokens_and_is_told_from_another(image):
-    one, other = (base64.b64encode(random.Random(seed).randbytes(300_000)).decode() for seed in (1, 2))
-    assert Fingerprint(chat([image(one)])).tokens == pytest.approx(1024, abs=50)
-    assert chat([image(one)], "more").startswith(chat([image(one)]))
-    assert Fingerprint(chat([image(other)])).repeats(Fingerprint(chat([image(one)]))) == 0
-
-
-def test_many_small_attachments_take_no_more_memory_than_their_body():
-    body = json.dumps({"messages": [{"data": "A" * 256}] * 1000}).encode()
-    assert len(prompt_bytes(read_fields(body))) <= len(body)
-
-
-def test_text_that_quotes_marks_and_images_counts_in_full():
-    text = json.dumps(MARK | {"data": "A" * 9000, "url": "data:image/png;base64," + "A" * 9000})
-    assert json.dumps(text).encode().rstrip(b'"}') in chat(text)
-
-
-def test_token_ids_are_counted_exactly():
-    assert Fingerprint(prompt(input_ids=[1, 22, 333])).tokens == 3
-    assert Fingerprint(prompt(prompt=[[1, 2], [3]])).tokens == 3
+@given(st.lists(st.sampled_from([b"%", b"2", b"5", b"0", b"a", b"F", b" ", b"\xe9", b"/"])).map(b"".join))
+def test_an_id_can_be_read_back_so_no_two_share_a_form(name):
+    assert unquote_to_bytes(canonical_id(name)) == name
 
 
 class Desk:
@@ -133,9 +73,13 @@ class Desk:
         self.tracker = Tracker(3600, 1000)
         self.directory = Directory(self.tracker.programs)
 
-    def serve(self, texts=(), name=None, key="k", reply=SERVED, **body):
+    def look_up(self, texts=(), name=None, key="k", **body):
         body |= {"messages": [{"role": "user", "content": text} for text in texts] or None, "program_id": name}
-        call = self.directory.look_up({"authorization": f"Bearer {key}"}, json.dumps(body).encode())
+        route = "/v1/responses" if "input" in body else "/generate" if "text" in body else "/v1/chat/completions"
+        return self.directory.look_up({"authorization": f"Bearer {key}"}, json.dumps(body).encode(), route)
+
+    def serve(self, texts=(), reply=SERVED, **request):
+        call = self.look_up(texts, **request)
         turn = self.tracker.arrive(call.program_id, call.prompt, 0)
         turn.program.key_digest = call.key_digest
         self.tracker.finish(turn, call.counted_once(reply), 0)
@@ -214,10 +158,35 @@ def test_a_previous_response_stands_for_the_history(name):
     assert desk.serve(name=name, input="more", previous_response_id="r3", key="other") != first
 
 
-def test_samples_of_one_prompt_count_it_once():
+@pytest.mark.parametrize("change", [{"cache_salt": "s"}, {"instructions": "Be brief."}])
+def test_a_previous_response_under_another_salt_or_instructions_repeats_nothing(change):
     desk = Desk()
-    desk.serve(name="p", text=SYSTEM, sampling_params={"n": 4}, reply=Reply(prompt_tokens=8000))
-    assert desk.tracker.programs["p"].tokens == 2000
+    desk.serve(name="p", input=SYSTEM)
+    for repeats in (False, True):
+        earlier = desk.tracker.programs["p"].prompt
+        later = desk.look_up(name="p", input="more " * 300, previous_response_id="r", **change).prompt
+        assert later.repeats(earlier) == pytest.approx(earlier.tokens * repeats, abs=1)
+        desk.tracker.programs["p"].prompt = later
+
+
+@pytest.mark.parametrize("apart", [{"cache_salt": "s"}, {"lora_path": "a"}, {"model": "default:a"}])
+@pytest.mark.parametrize("start", ["short", SYSTEM])
+def test_an_unnamed_chat_does_not_continue_in_another_namespace(start, apart):
+    desk = Desk()
+    plain = desk.serve([start])
+    other = desk.serve([start, "more"], **apart)
+    assert other != plain
+    assert (desk.serve([start, "more", "more"]), desk.serve([start, "more", "more"], **apart)) == (plain, other)
+
+
+@pytest.mark.parametrize(
+    ("sampling", "tokens"),
+    [({"n": 3}, 402), ([{"n": 3}] * 2, 402), ({"n": 3, "beam_width": 4}, 1206), ([], 1206), ({"n": "x"}, 1206)],
+)
+def test_samples_of_one_prompt_count_it_once(sampling, tokens):
+    desk = Desk()
+    desk.serve(name="p", text=[SYSTEM] * 2, sampling_params=sampling, reply=Reply(prompt_tokens=1206))
+    assert desk.tracker.programs["p"].tokens == tokens
 
 
 def test_a_name_belongs_to_the_first_key_that_uses_it():

@@ -22,6 +22,12 @@ _SLIDING = {
 }
 # SGLang's OLMo 3 uses this whatever the configuration says.
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
+_TOOLS_AND_OPTIONS = (
+    "{{ persona or '' }}{{ reasoning_effort or '' }}{{ tools | tojson if tools else '' }}"
+    "{% for turn in messages %}{% for call in turn.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}"
+    "{% endfor %}"
+)
+"""What a large model's template shows of a request, and this tokenizer's does not. Plain chats are unchanged."""
 _EXPERTS = {"num_attention_heads": 16, "num_key_value_heads": 8, "num_local_experts": 4, "num_experts_per_tok": 2}
 _SHAPES = {
     "llama": _SMALL | {"model_type": "llama", "num_key_value_heads": 2, "initializer_range": 0.3},
@@ -68,7 +74,9 @@ def _build(shape, seed, folder):
     common = {"vocab_size": 49152, "max_position_embeddings": 8192, "bos_token_id": 1, "eos_token_id": 2}
     config = AutoConfig.for_model(**common | _SHAPES[shape], tie_word_embeddings=False)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
+    tokenizer.chat_template = _TOOLS_AND_OPTIONS + tokenizer.chat_template
+    tokenizer.save_pretrained(folder)
 
 
 if __name__ == "__main__":

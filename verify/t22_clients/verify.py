@@ -269,6 +269,10 @@ async def stage_accounts_of_generate():
         sampling = {"max_new_tokens": 4, "ignore_eos": True}
         cases = {
             "batch": ({"input_ids": [tokens(50), tokens(70)], "sampling_params": sampling}, [120, 8]),
+            "sampled-batch": (
+                {"input_ids": [tokens(50), tokens(70)], "sampling_params": [sampling | {"n": 3}] * 2},
+                [120, 24],
+            ),
             "samples": ({"input_ids": tokens(50), "sampling_params": sampling | {"n": 3}}, [50, 12]),
         }
         for stream in (False, True):

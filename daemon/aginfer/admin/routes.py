@@ -3,10 +3,12 @@
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
+from urllib.parse import unquote_to_bytes
 
 import msgspec
 import structlog
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -31,6 +33,15 @@ T = TypeVar("T")
 _MAX_BODY_BYTES = 1 << 20
 
 
+class _AnyText(PathConvertor):
+    """A path parameter that may hold line breaks too, as an id may."""
+
+    regex = "(?s:.*)"
+
+
+register_url_convertor("text", _AnyText())
+
+
 class _ModeBody(msgspec.Struct):
     mode: Mode
 
@@ -53,7 +64,7 @@ class ControlRoutes:
             ("mode", ["GET", "PUT"], self._mode),
             ("overview", ["GET"], self._overview),
             ("programs", ["GET"], self._programs),
-            ("programs/{id:path}", ["DELETE"], self._end_program),
+            ("programs/{id:text}", ["DELETE"], self._end_program),
             ("abort_held", ["POST"], self._abort_held),
         ]
         return [
@@ -139,7 +150,8 @@ class ControlRoutes:
         }
 
     async def _end_program(self, request: Request) -> Response:
-        program_id = canonical_id(request.path_params["id"])
+        # The decoded path has lost any bytes that are not UTF-8.
+        program_id = canonical_id(unquote_to_bytes(request.scope["raw_path"]).partition(b"/programs/")[2])
         if not self._loop.end_program(program_id):
             raise HTTPException(404, "no such program")
         return json_response({"ended": program_id})

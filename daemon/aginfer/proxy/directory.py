@@ -3,12 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from msgspec import Struct
+
 from aginfer.programs.model import Program
-from aginfer.proxy.fingerprint import Fingerprint, prompt_bytes
+from aginfer.proxy.fingerprint import Fingerprint
 from aginfer.proxy.identity import NO_KEY, Identity, identify
 from aginfer.proxy.inference import Inference
+from aginfer.proxy.namespace import namespace_of
+from aginfer.proxy.prompt import history_bytes, preamble_bytes
 from aginfer.proxy.reply import Reply
-from aginfer.proxy.request import RequestFields, read_fields, read_scalar
+from aginfer.proxy.request import RequestFields, read_turn
+from aginfer.proxy.values import read_scalar, read_value
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,16 +35,33 @@ class Call:
         return replace(reply, prompt_tokens=prompt_tokens, cached_tokens=cached_tokens)
 
 
+class _Sampling(Struct):
+    n: int | None = None
+    beam_width: int | None = None
+
+
+def _samples(fields: RequestFields) -> int:
+    """A batch may give its parameters once for each prompt, with the same `n`. A beam search gives one result."""
+    given = read_value(fields.sampling_params, _Sampling | list[_Sampling]) or _Sampling()
+    sampling: _Sampling = given[0] if isinstance(given, list) else given
+    return 1 if (sampling.beam_width or 1) > 1 else max(sampling.n or 1, 1)
+
+
 class Directory:
     def __init__(self, programs: Mapping[str, Program], engine_has_key: bool = True) -> None:
         self._programs = programs
         self._engine_has_key = engine_has_key
         self._inference = Inference(programs)
 
-    def look_up(self, headers: Mapping[str, str], body: bytes) -> Call:
-        fields = read_fields(body)
-        identity, prompt = identify(headers, fields), prompt_bytes(fields)
-        fingerprint, previous = Fingerprint(prompt), read_scalar(fields.previous_response_id)
+    def look_up(self, headers: Mapping[str, str], body: bytes, route: str) -> Call:
+        fields = read_turn(body, route)
+        identity, previous = identify(headers, fields), read_scalar(fields.previous_response_id)
+        try:
+            preamble, namespace = preamble_bytes(fields), namespace_of(headers, fields)
+            prompt = preamble + history_bytes(fields)
+        except RecursionError:
+            preamble, namespace, prompt = b"", 0, body
+        fingerprint = Fingerprint(prompt, namespace, len(preamble))
         if identity.name:
             program_id = self.named(identity.name, identity)
         elif previous and (author := self._inference.author_of(str(previous), identity.key_digest)):
@@ -47,11 +69,9 @@ class Directory:
         else:
             program_id = self._inference.program_id(prompt, fingerprint, identity.key_digest)
         if previous and (program := self._programs.get(program_id)) and isinstance(program.prompt, Fingerprint):
-            fingerprint = program.prompt.extended(prompt_bytes(RequestFields(input=fields.input)))
+            fingerprint = program.prompt.extended(prompt[len(preamble) :], fingerprint)
         parent_id = identity.parent and self.named(identity.parent, identity)
-        samples = read_scalar(read_fields(fields.sampling_params).n)
-        samples = samples if isinstance(samples, int) and samples > 1 else 1
-        return Call(program_id, parent_id, identity.key_digest, identity.is_final, fingerprint, samples)
+        return Call(program_id, parent_id, identity.key_digest, identity.is_final, fingerprint, _samples(fields))
 
     def named(self, name: str, identity: Identity) -> str:
         """A name belongs to the first API key that uses it. Under any other key it is another program."""

@@ -11,12 +11,22 @@ from msgspec import Raw
 from starlette.exceptions import HTTPException
 
 from aginfer.protocol import PROGRAM_HEADER
-from aginfer.proxy.request import RequestFields, read_fields, read_scalar
+from aginfer.proxy.request import RequestFields, read_fields
+from aginfer.proxy.values import read_scalar
 
 MAX_ID_BYTES = 256
 NO_KEY = "none"
-_SESSION_HEADERS = ("x-dynamo-session-id", "thread-id", "x-session-affinity", "x-session-id", "x-litellm-session-id")
+_SESSION_HEADERS = (
+    "x-dynamo-session-id",
+    "thread-id",
+    # A subagent of OpenCode 2 sends its parent's id in the two after this.
+    "x-opencode-session-id",
+    "x-session-affinity",
+    "x-session-id",
+    "x-litellm-session-id",
+)
 _PARENT_HEADERS = ("x-dynamo-parent-session-id", "x-codex-parent-thread-id", "x-parent-session-id")
+_LIKE_AN_ESCAPE = re.compile(rb"%(?=[0-9A-Fa-f]{2})")
 _USER_ID_SESSION = re.compile(rb"_session_([\w-]+)$")
 
 
@@ -28,9 +38,9 @@ class Identity:
     is_final: bool
 
 
-def canonical_id(text: str | bytes) -> str:
-    """Percent-encoded where need be, so that an id is plain text in a header, a log and a page."""
-    return quote(text, safe=string.punctuation)
+def canonical_id(name: bytes) -> str:
+    """Percent-encoded where need be, so that it is plain text in a header, a log and a page. `unquote` undoes it."""
+    return quote(_LIKE_AN_ESCAPE.sub(b"%25", name), safe=string.punctuation)
 
 
 def identify(headers: Mapping[str, str], fields: RequestFields) -> Identity:

@@ -3,11 +3,15 @@
 import contextlib
 import re
 from dataclasses import dataclass
+from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from aginfer.programs.model import Outcome
+from aginfer.proxy.skimmer import Skimmer
+
+T = TypeVar("T")
 
 _MAX_PENDING_BYTES = 8 << 20
 _MAX_NAME_CHARS = 64
@@ -76,10 +80,17 @@ class _Part(Struct):
 _PARTS: msgspec.json.Decoder[_Part | list[_Part]] = msgspec.json.Decoder(_Part | list[_Part])
 
 
+def _parts_or_total(counts: dict[int | None, T]) -> list[T]:
+    """A chat with `return_meta_info` gives both."""
+    return [counts[None]] if None in counts else list(counts.values())
+
+
 class ReplyReader:
     def __init__(self, streamed: bool) -> None:
         self._streamed = streamed
         self._pending = bytearray()
+        self._skimmer: Skimmer | None = None
+        """In place of `_pending`, for a reply or an event that has outgrown it."""
         self._stop = self._tool = self._response_id = ""
         self._events = 0
         self._failed = False
@@ -88,6 +99,12 @@ class ReplyReader:
         self._outputs: dict[int | None, int] = {}
 
     def feed(self, chunk: bytes) -> None:
+        if self._skimmer:
+            rest, newline, chunk = chunk.partition(b"\n") if self._streamed else (chunk, b"", b"")
+            self._skimmer.feed(rest)
+            if newline:
+                self._events += 1
+                self._parse_pending()
         if self._streamed and (cut := chunk.rfind(b"\n") + 1):
             lines = bytes(self._pending) + chunk[:cut] if self._pending else chunk[:cut]
             self._pending[:] = chunk[cut:]
@@ -96,8 +113,12 @@ class ReplyReader:
                 for line in lines.splitlines():
                     if line.startswith(b"data:") and _WORTH_PARSING.search(line):
                         self._parse(line[5:])
-        elif len(self._pending) < _MAX_PENDING_BYTES:
+        else:
             self._pending += chunk
+        if len(self._pending) > _MAX_PENDING_BYTES:
+            self._skimmer = Skimmer()
+            self._skimmer.feed(bytes(self._pending))
+            self._pending.clear()
 
     @property
     def has_stopped(self) -> bool:
@@ -106,15 +127,20 @@ class ReplyReader:
 
     def outcome(self) -> Reply | None:
         """None if the reply reports an error or an abort, as it can under status 200."""
-        self._parse(bytes(self._pending).removeprefix(b"data:"))
+        self._parse_pending()
         if self._failed:
             return None
         stop = "tool" if self._tool else self._stop and _STOPS.get(self._stop, "end")
         tool = self._tool[:_MAX_NAME_CHARS]
-        prompt_tokens = sum(tokens for tokens, _ in self._prompts.values()) or None
-        cached_tokens = prompt_tokens and sum(cached for _, cached in self._prompts.values())
-        output_tokens = sum(self._outputs.values()) or None
+        prompts, outputs = _parts_or_total(self._prompts), _parts_or_total(self._outputs)
+        prompt_tokens = sum(tokens for tokens, _ in prompts) or None
+        cached_tokens = prompt_tokens and sum(cached for _, cached in prompts)
+        output_tokens = sum(outputs) or None
         return Reply(stop, tool, prompt_tokens, output_tokens, cached_tokens, self._response_id, self._events)
+
+    def _parse_pending(self) -> None:
+        self._parse(self._skimmer.summary() if self._skimmer else bytes(self._pending).removeprefix(b"data:"))
+        self._skimmer = None
 
     def _parse(self, document: bytes) -> None:
         with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
@@ -136,7 +162,7 @@ class ReplyReader:
             if part.usage:
                 self._count(part.usage, None)
             elif part.meta_info:
-                self._count(part.meta_info, position if part.index is None else part.index)
+                self._count(part.meta_info, (position or 0) if part.index is None else part.index)
             if part.output is not None and isinstance(part.id, str):
                 self._response_id = part.id
             self._failed |= self._stop in _FAILED_STOPS

@@ -87,7 +87,7 @@ class Proxy:
             await handler(request, body, client)
 
     async def _schedule(self, request: Request, body: bytes, client: Downstream) -> None:
-        call = self._directory.look_up(request.headers, plain_body(request, body))
+        call = self._directory.look_up(request.headers, plain_body(request, body), request.scope["path"])
         turn = self._arrive(call)
         progress = Progress(lambda: self._loop.first_token(turn))
         try:
