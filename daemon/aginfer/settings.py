@@ -23,6 +23,7 @@ class Settings:
     sustained_escalate_age_s: float
     dump_dir: Path
     record: Path | None = None
+    keepalive_after_s: float
     drain_s: float
     max_programs: int
     max_held: int

@@ -12,7 +12,7 @@ from aginfer.proxy.inference import Inference
 from aginfer.proxy.namespace import namespace_of
 from aginfer.proxy.prompt import history_bytes, preamble_bytes
 from aginfer.proxy.reply import Reply
-from aginfer.proxy.request import RequestFields, read_turn
+from aginfer.proxy.request import RequestFields, Wishes, read_turn
 from aginfer.proxy.values import read_scalar, read_value
 
 
@@ -26,6 +26,7 @@ class Call:
     is_final: bool
     prompt: Fingerprint
     samples: int
+    wishes: Wishes
 
     def counted_once(self, reply: Reply | None) -> Reply | None:
         """/generate counts the prompt again for each sample, though they all share its KV."""
@@ -71,7 +72,8 @@ class Directory:
         if previous and (program := self._programs.get(program_id)) and isinstance(program.prompt, Fingerprint):
             fingerprint = program.prompt.extended(prompt[len(preamble) :], fingerprint)
         parent_id = identity.parent and self.named(identity.parent, identity)
-        return Call(program_id, parent_id, identity.key_digest, identity.is_final, fingerprint, _samples(fields))
+        samples, wishes = _samples(fields), Wishes.of(fields)
+        return Call(program_id, parent_id, identity.key_digest, identity.is_final, fingerprint, samples, wishes)
 
     def named(self, name: str, identity: Identity) -> str:
         """A name belongs to the first API key that uses it. Under any other key it is another program."""

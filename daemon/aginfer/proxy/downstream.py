@@ -1,32 +1,48 @@
-"""The way back to one request's client."""
+"""The way back to one request's client. It keeps a waiting stream alive, by beginning the reply for the engine."""
 
-from collections.abc import Awaitable
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Iterator
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Send
 
-from aginfer.proxy.errors import error_response
+from aginfer.proxy import events
+from aginfer.proxy.errors import error_response, own_error
 from aginfer.proxy.headers import Headers, encoded
+
+_KEEP_ALIVE_EVERY_S = 15.0
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
 
 
 class Downstream:
     def __init__(self, request: Request, send: Send) -> None:
         self._request = request
         self._send = send
-        self.has_begun = False
+        self._keep_alive_at: float | None = None
+        self._keep_alive_every_s = _KEEP_ALIVE_EVERY_S
+        self._stream_headers = _STREAM_HEADERS
+        self._has_begun = False
+        self.is_standing_in = False
+        """The client has the head of a stream and keep-alives, and nothing yet of the engine's."""
         self.own_headers: dict[str, str] = {}
-        """For a reply that the daemon begins in the engine's place."""
+        """For a reply that the daemon begins."""
 
     def send(self, message: Message) -> Awaitable[None]:
-        """For handlers that answer with a Response."""
-        self.has_begun = True
+        """For handlers that return a Response."""
+        self._has_begun = True
         return self._send(message)
 
     async def begin(self, status: int, headers: Headers) -> None:
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
-        self.has_begun = True
+        self._has_begun = True
 
     def write(self, chunk: bytes) -> Awaitable[None]:
         return self._send({"type": "http.response.body", "body": chunk, "more_body": True})
@@ -39,6 +55,38 @@ class Downstream:
         await self.end(bytes(response.body))
 
     async def refuse(self, error: HTTPException) -> None:
-        """A reply that has begun is left unfinished, which makes the server drop the connection."""
-        if not self.has_begun:
+        """A reply of the engine's is left unfinished, which makes the server drop the connection."""
+        if self.is_standing_in:
+            await self.write_failure(error.status_code, own_error(error))
+            await self.end()
+        elif not self._has_begun:
             await self.answer(error_response(self._request, error))
+
+    async def write_failure(self, status: int, error: dict[str, object]) -> None:
+        await self.write(events.failure(self._request, status, error))
+        self.is_standing_in = False
+
+    def keep_alive(self, after_s: float, headers: dict[str, str]) -> None:
+        """From `after_s` on, whenever it is `waiting`. `own_headers` override these."""
+        self._keep_alive_at = time.monotonic() + after_s
+        self._keep_alive_every_s = min(after_s, _KEEP_ALIVE_EVERY_S)
+        self._stream_headers = _STREAM_HEADERS | headers
+
+    @contextlib.contextmanager
+    def waiting(self, may_write: bool = True) -> Iterator[None]:
+        """For a block that writes nothing. Keep-alives may be written before a reply, or between two of its events."""
+        beating = may_write and self._keep_alive_at and asyncio.create_task(self._beat(self._keep_alive_at))
+        try:
+            yield
+        finally:
+            if beating:
+                beating.cancel()
+
+    async def _beat(self, at: float) -> None:
+        while True:
+            await asyncio.sleep(at - time.monotonic())
+            if not self._has_begun:
+                await self.begin(200, encoded(self._stream_headers | self.own_headers))
+                self.is_standing_in = True
+            await self.write(events.keep_alive(self._request))
+            at = self._keep_alive_at = time.monotonic() + self._keep_alive_every_s

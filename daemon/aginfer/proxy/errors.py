@@ -1,5 +1,6 @@
 """The daemon's own errors, in the form that the client's API gives them."""
 
+import contextlib
 from collections.abc import Mapping
 
 import msgspec
@@ -12,7 +13,6 @@ _TYPES = {
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
-    502: "api_error",
     503: "overloaded_error",
 }
 RETRY_SOON = {"retry-after": "1"}
@@ -23,9 +23,29 @@ def json_response(content: object, status: int = 200, headers: Mapping[str, str]
     return Response(msgspec.json.encode(content), status, headers, media_type="application/json")
 
 
+def own_error(error: HTTPException) -> dict[str, object]:
+    return _error(error.status_code, f"aginfer: {error.detail}")
+
+
+def engine_error(status: int, body: bytes) -> dict[str, object]:
+    """SGLang nests its error on some routes and not on others, and a gateway before it may send any text."""
+    found: object = None
+    with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+        found = msgspec.json.decode(body)
+    if isinstance(found, dict):
+        found = found.get("error", found)
+    if isinstance(found, dict) and "message" in found:
+        return _error(status, "") | found
+    return _error(status, body.decode(errors="replace") or f"the engine answered {status}")
+
+
+def _error(status: int, message: str) -> dict[str, object]:
+    kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    return {"type": kind, "message": message}
+
+
 def error_response(request: Request, error: HTTPException) -> Response:
-    detail = {"type": _TYPES.get(error.status_code, "invalid_request_error"), "message": f"aginfer: {error.detail}"}
-    headers = dict(error.headers or {})
+    detail, headers = own_error(error), dict(error.headers or {})
     if "expect" in request.headers:
         # The body may never come, and the connection's next request would be taken for it.
         headers["connection"] = "close"

@@ -1,5 +1,7 @@
 """The few things that the daemon reads from a request. The body itself goes on untouched."""
 
+from typing import Annotated, Self
+
 import msgspec
 from msgspec import Raw
 
@@ -7,6 +9,8 @@ from aginfer.proxy.messages import Item
 from aginfer.proxy.values import read_flat, read_value
 
 _ABSENT = Raw()
+_MAX_PRIORITY = 1 << 53
+_Tier = Annotated[str, msgspec.Meta(max_length=64)]
 
 
 class RequestFields(msgspec.Struct):
@@ -19,6 +23,10 @@ class RequestFields(msgspec.Struct):
     metadata: Raw = Raw()
     user_id: Raw = Raw()
     previous_response_id: Raw = Raw()
+    # How it wants to be served.
+    stream: Raw = Raw()
+    priority: Raw = Raw()
+    service_tier: Raw = Raw()
     # Its prompt.
     tools: Raw = Raw()
     tool_choice: Raw = Raw()
@@ -55,6 +63,20 @@ class RequestFields(msgspec.Struct):
     min_dynamic_patch: Raw = Raw()
 
 
+class Wishes(msgspec.Struct, frozen=True):
+    """How a request wants to be served."""
+
+    is_streamed: bool
+    priority: int
+    service_tier: str | None
+
+    @classmethod
+    def of(cls, fields: RequestFields) -> Self:
+        priority = max(-_MAX_PRIORITY, min(read_flat(fields.priority, int) or 0, _MAX_PRIORITY))
+        tier = read_flat(fields.service_tier, _Tier)
+        return cls(bool(read_flat(fields.stream, bool)), priority, tier)
+
+
 class _Conversation(RequestFields):
     """The usual request, whose bulk is decoded in the one pass over its body."""
 
@@ -62,7 +84,7 @@ class _Conversation(RequestFields):
     input: str | list[Item] = Raw()  # type: ignore[assignment]
 
 
-_EVERYWHERE = "program_id session_id extra_body metadata cache_salt routed_dp_rank"
+_EVERYWHERE = "program_id session_id extra_body metadata cache_salt routed_dp_rank stream priority service_tier"
 _CHATS = "model tools tool_choice"
 _NATIVE = "lora_path extra_key session_params images_config mm_processor_kwargs"
 _VISION = "video_config max_dynamic_patch min_dynamic_patch"

@@ -66,6 +66,7 @@ class Proxy:
         self._directory = Directory(loop.tracker.programs, engine_has_key=bool(settings.engine_api_key))
         self._max_held, self._max_held_bytes = settings.max_held, settings.max_held_mib << 20
         self._held_bytes = 0
+        self._keepalive_after_s = settings.keepalive_after_s
         self.draining = False
 
     def routes(self) -> list[Route]:
@@ -90,11 +91,13 @@ class Proxy:
         call = self._directory.look_up(request.headers, plain_body(request, body), request.scope["path"])
         turn = self._arrive(call)
         progress = Progress(lambda: self._loop.first_token(turn))
+        if call.wishes.is_streamed and self._keepalive_after_s:
+            client.keep_alive(self._keepalive_after_s, _turn_headers(turn, self._keepalive_after_s))
         try:
             if not self._loop.try_admit(turn):
-                await self._hold(turn, len(body))
-            waited_ms = round((time.monotonic() - turn.arrived_at) * 1000)
-            progress.added = {PROGRAM_HEADER: turn.program.id, "x-aginfer-wait-ms": str(waited_ms)}
+                with client.waiting():
+                    await self._hold(turn, len(body))
+            progress.added = _turn_headers(turn, time.monotonic() - turn.arrived_at)
             client.own_headers |= progress.added
             await self._relay.forward(request.scope, body, client, progress)
         finally:
@@ -150,3 +153,7 @@ class Proxy:
             raise HTTPException(400, "name the program to end, as `program_id` or `session_id`")
         released = self._loop.end_program(self._directory.to_release(identity.name, identity))
         await client.answer(json_response({"program_id": identity.name, "released": released}))
+
+
+def _turn_headers(turn: Turn, waited_s: float) -> dict[str, str]:
+    return {PROGRAM_HEADER: turn.program.id, "x-aginfer-wait-ms": str(round(waited_s * 1000))}

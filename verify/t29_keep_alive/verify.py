@@ -1,0 +1,264 @@
+"""A stream that waits is kept alive, at the gate and in the engine's queue, and a late error reaches its client."""
+
+import asyncio
+import contextlib
+import gzip
+import json
+import signal
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import anthropic
+import httpx
+import openai
+import pytest
+from aiohttp import web
+
+from harness.apis import ROUTES, request_body, words
+from harness.daemons import run_daemon, stack
+from harness.engines import HBM_TOKENS, shared_engine
+from harness.fake_engine import fake_engine
+from harness.holding import busy_stack, hold
+from harness.stages import main, until
+from harness.wire import check_refusal
+
+QUICK = "--keepalive-after-s", 0.05
+SSE = {"content-type": "text/event-stream"}
+COMMENT, PING = b": keep-alive\n\n", b'event: ping\ndata: {"type":"ping"}\n\n'
+KEEP_ALIVES = dict.fromkeys(ROUTES, COMMENT) | {"/v1/messages": PING}
+TOKEN = b'event: text.delta\ndata: {"delta": "Hi"}\n\n'
+COLD = "x" * 20_000
+
+
+class Listener:
+    """Reads a streamed turn in the background."""
+
+    def __init__(self, daemon, route, **headers):
+        self.received, self.beat = b"", KEEP_ALIVES[route]
+        body = request_body(route, COLD, stream=True) | {"program_id": route}
+        self.done = asyncio.create_task(self._read(daemon.stream("POST", route, json=body, headers=headers)))
+
+    async def _read(self, stream):
+        async with stream as self.reply:
+            async for chunk in self.reply.aiter_raw():
+                self.received += chunk
+        return self.received.replace(self.beat, b"")
+
+    async def hears_more(self):
+        heard = self.received.count(self.beat)
+        await until(lambda: self.received.count(self.beat) >= heard + 2, "two more keep-alives have come")
+
+
+def scripted(steps):
+    """The engine's reply: None sends its head, bytes are written, and anything else ends it."""
+
+    async def answer(request):
+        reply = web.StreamResponse(headers=SSE)
+        while (step := await steps.get()) is None or isinstance(step, bytes):
+            await reply.prepare(request)
+            await reply.write(step or b"")
+        if step == "cut":
+            request.transport.close()
+        return reply
+
+    return answer
+
+
+@contextlib.asynccontextmanager
+async def sdk_streams(server):
+    """For each API with an SDK, a function that streams a turn through its strictest reader, and returns the text."""
+    url, options = str(server.base_url).rstrip("/"), {"api_key": "key", "max_retries": 0}
+    async with (
+        openai.AsyncOpenAI(base_url=f"{url}/v1", **options) as oai,
+        anthropic.AsyncAnthropic(base_url=url, **options) as ant,
+    ):
+        common = {"model": "default", "extra_body": {"temperature": 0}}
+
+        async def chat(text):
+            said = [{"role": "user", "content": text}]
+            stream = await oai.chat.completions.create(messages=said, max_tokens=4, stream=True, **common)
+            return "".join([chunk.choices[0].delta.content or "" async for chunk in stream])
+
+        async def completions(text):
+            stream = await oai.completions.create(prompt=text, max_tokens=4, stream=True, **common)
+            return "".join([chunk.choices[0].text async for chunk in stream])
+
+        async def messages(text):
+            async with ant.messages.stream(messages=[{"role": "user", "content": text}], max_tokens=4, **common) as s:
+                return await s.get_final_text()
+
+        async def responses(text):
+            async with oai.responses.stream(input=text, max_output_tokens=4, **common) as stream:
+                events = [event async for event in stream]
+            # SGLang's own failure is an event, at which the SDK does not raise.
+            if events[-1].type == "response.failed":
+                raise RuntimeError(events[-1].response.error)
+            return "".join(event.delta for event in events if event.type == "response.output_text.delta")
+
+        yield chat, completions, messages, responses
+
+
+async def stage_it_goes_on_from_the_gate_to_the_first_token():
+    announcement = b'event: response.created\ndata: {"instructions": "mind the delta"}\n\n'
+    steps = {route: asyncio.Queue() for route in ROUTES}
+
+    def engine_sends(step):
+        for queue in steps.values():
+            queue.put_nowait(step)
+
+    async def all_hear_more():
+        await asyncio.gather(*(client.hears_more() for client in clients.values()))
+
+    async with busy_stack(*QUICK) as (daemon, engine):
+        engine.generate = lambda request: scripted(steps[request.path])(request)
+        clients = {route: Listener(daemon, route, origin="https://app.example") for route in ROUTES}
+        await all_hear_more()
+        for route, client in clients.items():
+            assert await daemon.is_in_state(route, "paused") and client.reply.status_code == 200
+            expected = {"x-aginfer-program": route, "x-aginfer-wait-ms": "50", "x-accel-buffering": "no"}
+            expected |= {"access-control-allow-origin": "https://app.example"}
+            assert expected.items() <= client.reply.headers.items()
+            assert client.reply.headers["content-type"].startswith("text/event-stream")
+
+        await daemon.call("PUT", "/aginfer/mode", {"mode": "observe"})
+        await until(lambda: len(engine.requests) > len(ROUTES), "the turns are in the engine's queue")
+        await all_hear_more()
+        engine_sends(None)
+        await all_hear_more()
+        # No keep-alive may land inside an event, or after a token, however long the pause.
+        engine_sends(announcement[:30])
+        await asyncio.sleep(0.15)
+        engine_sends(announcement[30:])
+        await all_hear_more()
+        engine_sends(TOKEN)
+        await asyncio.sleep(0.15)
+        engine_sends("end")
+        for route, client in clients.items():
+            assert await client.done == announcement + TOKEN
+            assert announcement in client.received and client.received.endswith(TOKEN)
+            assert (await daemon.programs())[route]["turns"] == 1
+
+
+async def stage_codex_gets_an_event_and_a_failed_response():
+    async with busy_stack(*QUICK) as (daemon, _):
+        client = Listener(daemon, "/v1/responses", originator="codex_exec")
+        client.beat = b'event: keepalive\ndata: {"type":"keepalive","sequence_number":0}\n\n'
+        await client.hears_more()
+        await daemon.call("POST", "/aginfer/abort_held")
+        last = json.loads((await client.done).rpartition(b"data:")[2])
+        assert (last["type"], last["response"]["error"]["code"]) == ("response.failed", "server_error")
+
+
+async def stage_a_late_error_comes_in_the_stream():
+    def hang_up(request):
+        request.transport.close()
+        return web.Response()
+
+    answers = {
+        "too long": (400, lambda _: web.json_response({"object": "error", "message": "too long"}, status=400)),
+        "no such model": (404, lambda _: web.json_response({"error": {"message": "no such model"}}, status=404)),
+        "Gateway Time-out": (504, lambda _: web.Response(body=b"<h1>Gateway Time-out</h1>\n\n\xff", status=504)),
+        "aginfer: the engine answered 200": (502, lambda _: web.json_response({})),
+        "aginfer: the engine's stream held nothing": (502, lambda _: web.Response(headers=SSE)),
+        "aginfer: the engine did not answer": (502, hang_up),
+    }
+    async with fake_engine() as engine, run_daemon(engine.url, *QUICK, "--mode", "observe") as daemon:
+        for text, (status, answer) in answers.items():
+            heard = asyncio.Event()
+
+            async def answer_late(request, answer=answer, heard=heard):
+                await heard.wait()
+                return answer(request)
+
+            engine.generate = answer_late
+            clients = {route: Listener(daemon, route) for route in ROUTES}
+            for client in clients.values():
+                await client.hears_more()
+            heard.set()
+            for route, client in clients.items():
+                events = await client.done
+                error = json.loads(events.partition(b"data:")[2].splitlines()[0])["error"]
+                assert text in error["message"] and error["type"], events
+                assert events.startswith(b"event: error\n") if route in ROUTES[2:4] else events.endswith(b"[DONE]\n\n")
+                assert route == "/v1/messages" or error["code"] == status
+        assert await daemon.metric("turns_total", outcome="served") == 0
+
+
+async def stage_a_late_stream_is_decoded_and_a_cut_one_does_not_look_complete():
+    async def compressed(_):
+        await steps.get()
+        return web.Response(body=gzip.compress(TOKEN), headers=SSE | {"content-encoding": "gzip"})
+
+    steps = asyncio.Queue()
+    async with fake_engine() as engine, run_daemon(engine.url, *QUICK) as daemon:
+        engine.generate, client = compressed, Listener(daemon, ROUTES[0])
+        await client.hears_more()
+        steps.put_nowait(None)
+        assert await client.done == TOKEN
+
+        engine.generate, client = scripted(steps), Listener(daemon, ROUTES[0])
+        await client.hears_more()
+        steps.put_nowait(TOKEN)
+        steps.put_nowait("cut")
+        with pytest.raises(httpx.RemoteProtocolError):
+            await client.done
+
+
+async def stage_the_sdks_raise_the_daemons_late_errors():
+    async with busy_stack(*QUICK) as (daemon, _), sdk_streams(daemon) as streams:
+        for stream in streams:
+            turn = asyncio.create_task(stream(COLD))
+            await until(lambda: daemon.metric("held_requests"), "the turn is held")
+            # Its timer was set first, so it has its head once this one has.
+            later = Listener(daemon, "/generate")
+            await later.hears_more()
+            await daemon.call("POST", "/aginfer/abort_held")
+            with pytest.raises((openai.APIError, anthropic.APIError), match="aginfer: an operator aborted") as caught:
+                await turn
+            assert getattr(caught.value, "status_code", 200) == 200 and b"aborted" in await later.done
+
+
+async def stage_a_stop_ends_waiting_streams_with_an_error():
+    async with fake_engine() as engine, run_daemon(engine.url, *QUICK, "--drain-s", 0, healthy=False) as daemon:
+        engine.generate, client = scripted(asyncio.Queue()), Listener(daemon, "/v1/messages")
+        await client.hears_more()
+        daemon.process.popen.send_signal(signal.SIGTERM)
+        assert b'"overloaded_error","message":"aginfer: the daemon is shutting down"' in await client.done
+
+
+async def stage_unstreamed_requests_and_a_zero_flag_get_none():
+    async with busy_stack(*QUICK) as (daemon, _):
+        unstreamed = await hold(daemon, ROUTES[0], "unstreamed")
+        await Listener(daemon, ROUTES[0]).hears_more()
+        await daemon.call("POST", "/aginfer/abort_held")
+        check_refusal(await unstreamed, ROUTES[0], 503)
+    async with busy_stack("--keepalive-after-s", 0) as (daemon, _):
+        client = Listener(daemon, ROUTES[0])
+        await until(lambda: daemon.is_in_state(ROUTES[0], "paused"), "the turn is held")
+        await daemon.call("POST", "/aginfer/abort_held")
+        await client.done
+        assert client.reply.status_code == 503
+
+
+async def stage_the_sdks_get_the_real_engines_reply_or_error_after_keep_alives():
+    async def outcome(turn):
+        try:
+            return await turn
+        except (openai.APIError, anthropic.APIError, RuntimeError) as error:
+            return "raised", "tokens" in str(error)
+
+    async with stack(shared_engine(), "--keepalive-after-s", 0.001) as (daemon, engine):
+        fits, overflows = words(300), words(3 * HBM_TOKENS)
+        for route in ROUTES:
+            reply = await daemon.post(route, json=request_body(route, words(300), stream=True))
+            assert KEEP_ALIVES[route] in reply.content, route
+        async with sdk_streams(engine) as direct, sdk_streams(daemon) as relayed:
+            for theirs, ours in zip(direct, relayed, strict=True):
+                assert await ours(fits) == await theirs(fits) != ""
+                assert await outcome(ours(overflows)) == await outcome(theirs(overflows)) == ("raised", True), ours
+
+
+if __name__ == "__main__":
+    main(globals())
