@@ -8,6 +8,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 
 from aginfer.programs.tracker import Tracker
+from aginfer.proxy.callers import Caller
 from aginfer.proxy.directory import Directory
 from aginfer.proxy.identity import canonical_id, identify
 from aginfer.proxy.reply import Reply
@@ -76,7 +77,7 @@ class Desk:
     def look_up(self, texts=(), name=None, key="k", **body):
         body |= {"messages": [{"role": "user", "content": text} for text in texts] or None, "program_id": name}
         route = "/v1/responses" if "input" in body else "/generate" if "text" in body else "/v1/chat/completions"
-        return self.directory.look_up({"authorization": f"Bearer {key}"}, json.dumps(body).encode(), route)
+        return self.directory.look_up({}, json.dumps(body).encode(), route, Caller(key))
 
     def serve(self, texts=(), reply=SERVED, **request):
         call = self.look_up(texts, **request)
@@ -199,7 +200,7 @@ def test_a_name_belongs_to_the_first_key_that_uses_it():
 
 def test_a_key_cannot_plant_a_program_under_anothers_private_name():
     desk = Desk()
-    private = f"p~{identity({'authorization': 'Bearer mine'}).key_digest}"
+    private = "p~mine"
     assert desk.serve(name="p", key="mine") == "p"
     assert desk.serve(name=private, key="theirs") == private
     assert desk.serve(name="p", key="mine") == "p"

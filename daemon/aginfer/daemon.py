@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 from collections.abc import Iterator
+from pathlib import Path
 
 import structlog
 import uvicorn
@@ -15,6 +16,7 @@ from aginfer.admin.dump import write_dump
 from aginfer.admin.gauges import Gauges
 from aginfer.admin.health import Health
 from aginfer.admin.routes import ControlRoutes
+from aginfer.classes_file import read_classes
 from aginfer.control.client import control_client
 from aginfer.control.loop import ControlLoop
 from aginfer.control.reader import StateReader
@@ -45,7 +47,7 @@ _LAST_WORDS_S = 1.0
 _STALL_S = 60
 """A client that takes none of its reply for this long is dropped, or its turn would stay open for ever."""
 _KEEP_ALIVE_S = 75
-"""Longer than clients keep theirs, so that they are the ones to close."""
+"""The time to send a request's head. Clients keep an idle connection for less, so they are the ones to close."""
 _ACCEPTS_AT_ONCE = 16
 """libuv accepts one connection a descriptor in each round of the loop, and with many streams a round is long."""
 
@@ -90,9 +92,11 @@ class _Daemon:
         self._loop.mode = settings.mode
         self._recorder = Recorder(settings.record, metrics) if settings.record else None
         self._proxy = Proxy(settings, self._loop, Relay(upstream), metrics, self._recorder)
+        if settings.classes:
+            self._proxy.set_classes(read_classes(settings.classes))
         metrics.registry.register(Gauges(self._loop, self._reader, self._queue, self._sender))
 
-        control = ControlRoutes(settings.token, self._loop, self._reader, self._health, metrics)
+        control = ControlRoutes(settings.token, self._loop, self._reader, self._health, metrics, self._proxy.uploads)
         config = uvicorn.Config(
             App([*self._proxy.routes(), *control.routes(), *page_routes()]),
             http=ClientConnection,
@@ -125,6 +129,8 @@ class _Daemon:
         async with self._client:
             reading = self._reader.run(self._loop.on_view, lambda error: self._sender.count_failure("state", error))
             jobs = [reading, self._loop.run(), self._sender.run(), self._fuse(), log_summaries(self._queue)]
+            if self._settings.classes:
+                jobs.append(self._reload_classes(self._settings.classes))
             if os.environ.get("NOTIFY_SOCKET"):
                 from aginfer.telemetry.systemd import notify_systemd
 
@@ -141,6 +147,19 @@ class _Daemon:
         for result in results:
             if isinstance(result, DeploymentError):
                 raise result
+
+    async def _reload_classes(self, path: Path) -> None:
+        asked = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, asked.set)
+        while await asked.wait():
+            asked.clear()
+            try:
+                classes = await asyncio.to_thread(read_classes, path)
+            except DeploymentError as error:
+                log.error("classes_not_reloaded", error=error.message, hint="the old classes stay")
+            else:
+                self._proxy.set_classes(classes)
+                log.info("classes_reloaded", classes=list(classes.by_name))
 
     async def _fuse(self) -> None:
         while not self._health.failure_is_sustained:
@@ -163,7 +182,6 @@ class _Daemon:
         log.info("daemon_stopping", drain_s=drain_s)
         self._status = status
         self._stopping.set()
-        self._proxy.draining = True
-        self._loop.dismiss_held("draining")
+        self._proxy.holding.drain()
         self._server.config.timeout_graceful_shutdown = drain_s  # type: ignore[assignment]
         self._server.should_exit = True

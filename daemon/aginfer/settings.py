@@ -23,11 +23,14 @@ class Settings:
     sustained_escalate_age_s: float
     dump_dir: Path
     record: Path | None = None
+    classes: Path | None = None
     keepalive_after_s: float
     drain_s: float
     max_programs: int
     max_held: int
     max_held_mib: int
+    max_upload_mib: int
+    upload_timeout_s: float
     log_level: str
     token: str | None = field(repr=False)
     engine_api_key: str | None = field(repr=False)

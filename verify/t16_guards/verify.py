@@ -1,6 +1,7 @@
 """Tokens, keys and limits hold, and bad input gets a clear error that costs nobody else anything."""
 
 import asyncio
+import contextlib
 import json
 import sys
 from pathlib import Path
@@ -14,7 +15,7 @@ from harness.apis import ROUTES, request_body, words
 from harness.clients import Client, tokens
 from harness.daemons import run_daemon
 from harness.fake_engine import CHAT, fake_engine
-from harness.guarded import AUTHORISED, BEARER, TOKEN, guarded_stack
+from harness.guarded import AUTHORISED, BEARER, KEY, TOKEN, guarded_stack
 from harness.holding import busy_stack, cold, hold
 from harness.stages import main, until
 from harness.wire import check_refusal, connection, exchange, head, message, read_reply
@@ -46,6 +47,64 @@ async def stage_both_sides_need_the_token_and_keys_reach_the_engine():
                     reply = await agent.post(route, json=request_body(route, "Hello"), headers=headers)
                     assert reply.status_code == status, f"{route}: {reply.text}"
         assert len(await daemon.programs()) == len(ROUTES), "a refused request left a program behind"
+
+
+async def stage_the_daemon_takes_the_keys_that_the_engine_takes():
+    forms = "Bearer {}", "bearer {}", "BEARER {}", "Bearer  {}", "Bearer\t{}", "Basic {}", "{}", "Bearer {}x", "Bearer"
+    offers = [[("authorization", form.format(KEY))] for form in forms] + [[("x-api-key", KEY)], []]
+    offers += [[("authorization", f"Bearer {key}") for key in keys] for keys in ((KEY, "wrong"), ("wrong", KEY))]
+    async with guarded_stack() as (daemon, engine), Client(daemon.base_url) as ours, Client(engine.base_url) as theirs:
+        for headers in offers:
+            for method in ("GET", "OPTIONS"):
+                relayed, direct = [await side.request(method, "/v1/models", headers=headers) for side in (ours, theirs)]
+                assert relayed.status_code == direct.status_code, (method, headers)
+                assert ("aginfer: " in relayed.text) == (direct.status_code == 401)
+
+
+async def stage_a_stranger_is_refused_unread_and_leaves_nothing():
+    routes = (*ROUTES, "/v1/embeddings", "/v1/messages/count_tokens", "/programs/release", "/close_session")
+    async with fake_engine() as engine:
+        unit = {"hash": "h", "parent": None, "tokens": 64, "tiers": ["hbm"], "programs": ["adopted"], "locked": False}
+        engine.state["ranks"][0]["units"] = [unit]
+        async with run_daemon(engine.url, "--engine-api-key", KEY, "--max-programs", 1) as daemon:
+            for route in routes:
+                for extra in (b"authorization: Bearer wrong", b"x-api-key: " + KEY.encode(), b"expect: 100-continue"):
+                    # No byte of the body is ever sent.
+                    request = head(route.encode(), b"content-length: 9", b"x-aginfer-program: adopted", extra)
+                    check_refusal(reply := await exchange(daemon, request), route, 401)
+                    assert not any(name.startswith("x-aginfer") for name in reply.headers)
+            async with connection(daemon) as (reader, writer):
+                writer.write(head(b"/generate", b"transfer-encoding: chunked") + b"0\r\n%s\r\n\r\n" % AUTHORISED)
+                writer.write(message(b"/programs/release", {"program_id": "adopted", "padding": "x" * 1_000_000}))
+                assert [(await read_reply(reader)).status_code for _ in range(2)] == [401, 401]
+            assert list(await daemon.programs()) == ["adopted"] and not engine.requests
+            assert await daemon.metric("turns_total") == 0
+
+
+async def stage_unfinished_requests_are_bounded():
+    async def stall(route, size_bytes):
+        reader, writer = await connections.enter_async_context(connection(daemon))
+        writer.write(head(route.encode(), b"content-length: %d" % (size_bytes + 1)) + bytes(size_bytes))
+        return await read_reply(reader)
+
+    async with fake_engine() as engine, contextlib.AsyncExitStack() as connections:
+        async with run_daemon(engine.url, "--max-upload-mib", 1) as daemon:
+            replies = asyncio.as_completed([stall(route, 600_000) for route in (ROUTES[0], "/v1/embeddings") * 2])
+            for _ in range(3):
+                check_refusal(await next(replies), ROUTES[0], 429)
+            assert (await daemon.post(ROUTES[0], json=CHAT | {"padding": "x" * 450_000})).is_success
+            check_refusal(await next(replies), ROUTES[0], 429)
+
+            for endless in (b"x-long: " + b"x" * 70_000, b"x: y\r\n" * 300):
+                assert (await exchange(daemon, b"POST /generate HTTP/1.1\r\n" + endless)).status_code == 400
+            async with connection(daemon) as (reader, writer):
+                writer.write(head(b"/health", method=b"GET") * 200)
+                with contextlib.suppress(ConnectionResetError):
+                    assert (await reader.read()).count(b"200 OK") < 200
+
+        async with run_daemon(engine.url, "--upload-timeout-s", 0.1) as daemon:
+            for route in (*ROUTES, "/programs/release", "/aginfer/event"):
+                check_refusal(await stall(route, 10), route, 408)
 
 
 async def stage_without_a_token_control_is_for_loopback():
@@ -96,10 +155,10 @@ async def stage_bad_requests_never_count_towards_the_self_kill():
 
 async def stage_one_key_cannot_touch_anothers_program():
     mine, theirs = {"authorization": "Bearer mine"}, {"x-api-key": "theirs"}
-    async with fake_engine() as engine, run_daemon(engine.url, "--engine-api-key", "mine") as daemon:
+    async with fake_engine() as engine, run_daemon(engine.url) as daemon:
         named = CHAT | {"program_id": "p"}
         await daemon.post(ROUTES[0], json=named, headers=mine)
-        for headers in (theirs, {}):
+        for headers in (theirs, {"authorization": "Bearer theirs too"}):
             for route in ("/programs/release", "/close_session"):
                 assert not (await daemon.post(route, json=named, headers=headers)).json()["released"]
             reply = await daemon.post(ROUTES[0], json=named, headers=headers | {"x-dynamo-session-final": "true"})

@@ -20,7 +20,7 @@ from aginfer.control.reader import StateReader
 from aginfer.page.overview import overview
 from aginfer.programs.model import Program
 from aginfer.protocol import TOKEN_HEADER, ApplyFailedEvent, Event, Thresholds, control_denial
-from aginfer.proxy.body import read_body
+from aginfer.proxy.body import Uploads
 from aginfer.proxy.errors import json_response
 from aginfer.proxy.identity import canonical_id
 from aginfer.settings import Mode
@@ -48,13 +48,20 @@ class _ModeBody(msgspec.Struct):
 
 class ControlRoutes:
     def __init__(
-        self, token: str | None, loop: ControlLoop, reader: StateReader, health: Health, metrics: Metrics
+        self,
+        token: str | None,
+        loop: ControlLoop,
+        reader: StateReader,
+        health: Health,
+        metrics: Metrics,
+        uploads: Uploads,
     ) -> None:
         self._token = token
         self._loop = loop
         self._reader = reader
         self._health = health
         self._metrics = metrics
+        self._uploads = uploads
 
     def routes(self) -> list[Route]:
         guarded: list[tuple[str, list[str], Handler]] = [
@@ -98,7 +105,7 @@ class ControlRoutes:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def _event(self, request: Request) -> Response:
-        event: Event = await _decode(request, Event)  # type: ignore[arg-type]
+        event: Event = await self._decode(request, Event)  # type: ignore[arg-type]
         if isinstance(event, ApplyFailedEvent):
             self._metrics.migrations.labels("failed", event.reason).inc()
         self._metrics.webhook_events.labels(event.__struct_config__.tag).inc()
@@ -112,13 +119,13 @@ class ControlRoutes:
 
     async def _thresholds(self, request: Request) -> Response:
         if request.method == "PUT":
-            self._loop.set_thresholds(await _decode(request, Thresholds))
+            self._loop.set_thresholds(await self._decode(request, Thresholds))
             log.info("thresholds_replaced", **msgspec.structs.asdict(self._loop.thresholds))
         return json_response(self._loop.thresholds)
 
     async def _mode(self, request: Request) -> Response:
         if request.method == "PUT":
-            self._loop.mode = (await _decode(request, _ModeBody)).mode
+            self._loop.mode = (await self._decode(request, _ModeBody)).mode
             self._loop.wake()
             log.info("mode_changed", mode=self._loop.mode)
         return json_response(_ModeBody(self._loop.mode))
@@ -159,9 +166,8 @@ class ControlRoutes:
     async def _abort_held(self, _: Request) -> Response:
         return json_response({"aborted": self._loop.dismiss_held("aborted")})
 
-
-async def _decode(request: Request, kind: type[T]) -> T:
-    try:
-        return msgspec.json.decode(await read_body(request, _MAX_BODY_BYTES), type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise HTTPException(400, str(error)) from None
+    async def _decode(self, request: Request, kind: type[T]) -> T:
+        try:
+            return msgspec.json.decode(await self._uploads.read(request, _MAX_BODY_BYTES), type=kind)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise HTTPException(400, str(error)) from None

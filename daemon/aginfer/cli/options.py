@@ -64,14 +64,17 @@ daemon_options = _together(
     option("--sustained-escalate-age-s", _AMOUNT, 300.0, "...if undelivered work is also this old."),
     option("--dump-dir", _FOLDER, Path(tempfile.gettempdir()), "Where it then leaves a dump."),
     option("--record", _FILE, None, "Append a trace of the traffic, without its text, to this file."),
+    option("--classes", _FILE, None, "A TOML file of traffic classes and their keys. SIGHUP reads it again."),
     option("--keepalive-after-s", _AMOUNT, 45.0, "A stream that waits this long gets keep-alives. 0 turns them off."),
     option("--drain-s", _AMOUNT, 20.0, "On SIGTERM, how long replies in flight may go on."),
     option("--max-programs", _COUNT, 10000, "Past this, the longest-idle program is ended."),
     option("--max-held", _COUNT, 4096, "Past this many held requests, a cold one gets 429."),
     option("--max-held-mib", _COUNT, 2048, "The same, for the size of their bodies."),
+    option("--max-upload-mib", _COUNT, 256, "Past this much of bodies still arriving, the largest gets 429."),
+    option("--upload-timeout-s", FiniteRange(min=0, min_open=True), 60.0, "A slower body gets 408."),
     option("--log-level", click.Choice(["debug", "info", "warning", "error"]), "info", "The least that is logged."),
     option("--token", secret, None, "Guards /aginfer/ on both sides. Prefer the variable.", metavar="TEXT"),
-    option("--engine-api-key", secret, None, "SGLang's --api-key, if it has one.", metavar="TEXT"),
+    option("--engine-api-key", secret, None, "SGLang's --api-key. Agents then need a key too.", metavar="TEXT"),
 )
 
 engine_options = _together(

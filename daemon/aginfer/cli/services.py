@@ -12,6 +12,7 @@ import structlog
 import uvloop
 from yarl import URL
 
+from aginfer.classes_file import read_classes
 from aginfer.cli.options import PORT, ServiceCommand, daemon_options, engine_options, option, variable
 from aginfer.daemon import run_daemon
 from aginfer.doctor.checks import Plan, all_checks, preflight
@@ -58,6 +59,8 @@ def engine(aginfer_notify_url: str, **options: Any) -> None:
 @daemon_options
 def serve(engine_port: int, **options: Any) -> None:
     """Run the engine and the daemon, and restart either if it dies. Flags after `--` go to SGLang."""
+    if options["classes"]:
+        read_classes(options["classes"])
     preflight(_plan(engine_port=engine_port, **options))
     daemon_settings = {field.name: options.pop(field.name, None) for field in fields(Settings)}
     daemon_settings["engine_url"] = engine_url = f"http://{_LOOPBACK}:{engine_port}"
@@ -76,7 +79,10 @@ def serve(engine_port: int, **options: Any) -> None:
     variables = {variable(name): str(value) for name, value in daemon_settings.items() if value is not None}
     engine_child = Child("engine", command, env | {"AGINFER_TOKEN": token}, f"{engine_url}/ready", _ENGINE_GRACE_S)
     daemon_command = [sys.executable, "-m", "aginfer", "daemon"]
-    daemon_child = Child("daemon", daemon_command, os.environ | variables, f"{url}/health", settings.drain_s + 3)
+    reload = asyncio.Event() if settings.classes else None
+    daemon_child = Child(
+        "daemon", daemon_command, os.environ | variables, f"{url}/health", settings.drain_s + 3, reload
+    )
     sys.exit(asyncio.run(supervise(engine_child, daemon_child, url)))
 
 

@@ -29,13 +29,16 @@ class Child:
     probe_url: str
     """Answers 200 once the child has started."""
     grace_s: float
+    reload: asyncio.Event | None = None
+    """If it has one, SIGHUP sets it and is passed on. Otherwise SIGHUP means stop."""
 
 
 async def supervise(engine: Child, daemon: Child, on_ready_url: str) -> int:
     """Returns 0 after a signal, or the status of a child that is not worth restarting."""
     signalled = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+    for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, (daemon.reload or signalled).set)
     # In this order, so that the daemon drains while its engine still serves.
     keepers = [asyncio.create_task(_keep(child)) for child in (daemon, engine)]
     announcement = asyncio.create_task(_announce(on_ready_url))
@@ -74,16 +77,27 @@ async def _run(child: Child) -> tuple[int, bool]:
         )
         log.info(f"{child.name}_launched", pid=process.pid)
         probe = asyncio.create_task(_until_started(child))
+        reloading = asyncio.create_task(_pass_on_reloads(child, process, probe))
         try:
             return await process.wait(), probe.done()
         finally:
             probe.cancel()
+            reloading.cancel()
             with contextlib.suppress(ProcessLookupError, TimeoutError):
                 process.terminate()
                 await asyncio.wait_for(process.wait(), child.grace_s)
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(group, signal.SIGKILL)
             await process.wait()
+
+
+async def _pass_on_reloads(child: Child, process: asyncio.subprocess.Process, started: asyncio.Task[None]) -> None:
+    # Until it has started, the signal would kill it.
+    await started
+    while child.reload and await child.reload.wait():
+        child.reload.clear()
+        with contextlib.suppress(ProcessLookupError):
+            process.send_signal(signal.SIGHUP)
 
 
 @contextlib.asynccontextmanager

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from msgspec import Struct
 
 from aginfer.programs.model import Program
+from aginfer.proxy.callers import ANONYMOUS, NO_KEY, Caller
 from aginfer.proxy.fingerprint import Fingerprint
-from aginfer.proxy.identity import NO_KEY, Identity, identify
+from aginfer.proxy.identity import Identity, identify
 from aginfer.proxy.inference import Inference
 from aginfer.proxy.namespace import namespace_of
 from aginfer.proxy.prompt import history_bytes, preamble_bytes
@@ -54,9 +55,9 @@ class Directory:
         self._engine_has_key = engine_has_key
         self._inference = Inference(programs)
 
-    def look_up(self, headers: Mapping[str, str], body: bytes, route: str) -> Call:
+    def look_up(self, headers: Mapping[str, str], body: bytes, route: str, caller: Caller = ANONYMOUS) -> Call:
         fields = read_turn(body, route)
-        identity, previous = identify(headers, fields), read_scalar(fields.previous_response_id)
+        identity, previous = identify(headers, fields, caller), read_scalar(fields.previous_response_id)
         try:
             preamble, namespace = preamble_bytes(fields), namespace_of(headers, fields)
             prompt = preamble + history_bytes(fields)

@@ -7,11 +7,13 @@ from aginfer.protocol import PROGRAM_HEADER, TOKEN_HEADER
 Headers = list[tuple[bytes, bytes]]
 """Names are in lower case."""
 
+CLASS_HEADER = "x-aginfer-class"
 _HOP_BY_HOP = {
     *(b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade"),
     *(b"proxy-authenticate", b"proxy-authorization", b"proxy-connection"),
 }
-_NOT_FORWARDED = _HOP_BY_HOP | {b"host", b"content-length", b"expect", TOKEN_HEADER.encode(), PROGRAM_HEADER.encode()}
+_OWN = {name.encode() for name in (TOKEN_HEADER, PROGRAM_HEADER, CLASS_HEADER)}
+_NOT_FORWARDED = _HOP_BY_HOP | {b"host", b"content-length", b"expect"} | _OWN
 _NOT_RETURNED = _HOP_BY_HOP | {b"date"}
 
 

@@ -1,6 +1,5 @@
 """Which program a request belongs to, by what its client says."""
 
-import hashlib
 import re
 import string
 from collections.abc import Mapping
@@ -11,11 +10,11 @@ from msgspec import Raw
 from starlette.exceptions import HTTPException
 
 from aginfer.protocol import PROGRAM_HEADER
+from aginfer.proxy.callers import ANONYMOUS, Caller
 from aginfer.proxy.request import RequestFields, read_fields
 from aginfer.proxy.values import read_scalar
 
 MAX_ID_BYTES = 256
-NO_KEY = "none"
 _SESSION_HEADERS = (
     "x-dynamo-session-id",
     "thread-id",
@@ -43,7 +42,7 @@ def canonical_id(name: bytes) -> str:
     return quote(_LIKE_AN_ESCAPE.sub(b"%25", name), safe=string.punctuation)
 
 
-def identify(headers: Mapping[str, str], fields: RequestFields) -> Identity:
+def identify(headers: Mapping[str, str], fields: RequestFields, caller: Caller = ANONYMOUS) -> Identity:
     def header(name: str) -> bytes | None:
         return headers[name].encode("latin-1") if name in headers else None
 
@@ -65,11 +64,12 @@ def identify(headers: Mapping[str, str], fields: RequestFields) -> Identity:
         or _text(fields.session_id)
         or header("x-smg-routing-key")
     )
-    key = headers.get("x-api-key") or headers.get("authorization", "").rpartition(" ")[2]
+    # A tenant's names are its own from the start, so that no other can probe them, or take them after a restart.
+    suffix = f"~{caller.key_digest}" if caller.is_tenant else ""
     return Identity(
-        _checked_id(name) if name else None,
-        _checked_id(parent) if parent else None,
-        hashlib.sha256(key.encode()).hexdigest()[:12] if key else NO_KEY,
+        _checked_id(name) + suffix if name else None,
+        _checked_id(parent) + suffix if parent else None,
+        caller.key_digest,
         headers.get("x-dynamo-session-final", "").lower() == "true",
     )
 

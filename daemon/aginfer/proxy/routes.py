@@ -3,21 +3,26 @@
 import functools
 import time
 from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from aginfer.classes_file import Classes
 from aginfer.control.loop import ControlLoop
+from aginfer.programs.classes import Terms
 from aginfer.programs.model import Turn
 from aginfer.programs.tracker import TooManyPrograms
 from aginfer.protocol import PROGRAM_HEADER
-from aginfer.proxy.body import plain_body, read_body
+from aginfer.proxy.body import Uploads, plain_body
+from aginfer.proxy.callers import ANONYMOUS, Caller, Callers
 from aginfer.proxy.directory import Call, Directory
 from aginfer.proxy.downstream import Downstream
-from aginfer.proxy.errors import RETRY_SOON, SHUTTING_DOWN, json_response
-from aginfer.proxy.headers import cross_origin
+from aginfer.proxy.errors import RETRY_SOON, json_response
+from aginfer.proxy.headers import CLASS_HEADER, cross_origin
+from aginfer.proxy.holding import Holding
 from aginfer.proxy.identity import identify
 from aginfer.proxy.recorder import Recorder
 from aginfer.proxy.relay import Progress, Relay, until_disconnect
@@ -39,10 +44,18 @@ _RELAYED = {
     "/v1/responses/{id}": _GET,
 }
 _RELEASING = dict.fromkeys(("/programs/release", "/close_session"), _POST)
-_DISMISSALS = {"draining": SHUTTING_DOWN, "aborted": "an operator aborted the held requests"}
 
 
-_Handler = Callable[[Request, bytes, Downstream], Awaitable[None]]
+class _Exchange(NamedTuple):
+    """A request that was let in and read."""
+
+    request: Request
+    caller: Caller
+    body: bytes
+    client: Downstream
+
+
+_Handler = Callable[[_Exchange], Awaitable[None]]
 
 
 class _Endpoint:
@@ -64,10 +77,14 @@ class Proxy:
         self._metrics = metrics
         self._recorder = recorder
         self._directory = Directory(loop.tracker.programs, engine_has_key=bool(settings.engine_api_key))
-        self._max_held, self._max_held_bytes = settings.max_held, settings.max_held_mib << 20
-        self._held_bytes = 0
-        self._keepalive_after_s = settings.keepalive_after_s
-        self.draining = False
+        self._settings = settings
+        self.uploads = Uploads(settings.max_upload_mib << 20, settings.upload_timeout_s)
+        self.holding = Holding(loop, settings.max_held, settings.max_held_mib << 20)
+        self.set_classes(Classes())
+
+    def set_classes(self, classes: Classes) -> None:
+        """Turns that have arrived keep their terms."""
+        self._callers = Callers(self._settings.engine_api_key, classes, self._settings.max_wait_s)
 
     def routes(self) -> list[Route]:
         tables = (_SCHEDULED, self._schedule), (_RELAYED, self._pass_on), (_RELEASING, self._release)
@@ -80,23 +97,27 @@ class Proxy:
     async def _serve(self, handler: _Handler, request: Request, client: Downstream) -> None:
         client.own_headers |= cross_origin(request.headers.get("origin"))
         if request.method == "OPTIONS":
-            # A browser's preflight, which the engine answers.
-            await self._pass_on(request, b"", client)
+            # A browser's preflight has no key. The engine answers it, and no body is read.
+            await self._pass_on(_Exchange(request, ANONYMOUS, b"", client))
             return
-        body = await read_body(request)
+        caller = self._callers.recognise(request.headers)
+        request.scope["headers"] = self._callers.for_engine(caller, request.scope["headers"])
+        exchange = _Exchange(request, caller, await self.uploads.read(request), client)
         async with until_disconnect(request.receive):
-            await handler(request, body, client)
+            await handler(exchange)
 
-    async def _schedule(self, request: Request, body: bytes, client: Downstream) -> None:
-        call = self._directory.look_up(request.headers, plain_body(request, body), request.scope["path"])
-        turn = self._arrive(call)
+    async def _schedule(self, exchange: _Exchange) -> None:
+        request, caller, body, client = exchange
+        call = self._directory.look_up(request.headers, plain_body(request, body), request.scope["path"], caller)
+        traffic_class = self._callers.class_of(caller, request.headers.get(CLASS_HEADER), call.wishes.service_tier)
+        turn = self._arrive(call, Terms(traffic_class, caller.key_digest, call.wishes.priority))
         progress = Progress(lambda: self._loop.first_token(turn))
-        if call.wishes.is_streamed and self._keepalive_after_s:
-            client.keep_alive(self._keepalive_after_s, _turn_headers(turn, self._keepalive_after_s))
+        if call.wishes.is_streamed and (after_s := self._settings.keepalive_after_s):
+            client.keep_alive(after_s, _turn_headers(turn, after_s))
         try:
             if not self._loop.try_admit(turn):
                 with client.waiting():
-                    await self._hold(turn, len(body))
+                    await self.holding.hold(turn, len(body))
             progress.added = _turn_headers(turn, time.monotonic() - turn.arrived_at)
             client.own_headers |= progress.added
             await self._relay.forward(request.scope, body, client, progress)
@@ -119,9 +140,9 @@ class Proxy:
         elif call.is_final and progress.status is not None:
             self._loop.end_program(program.id)
 
-    def _arrive(self, call: Call) -> Turn:
+    def _arrive(self, call: Call, terms: Terms) -> Turn:
         try:
-            turn = self._loop.tracker.arrive(call.program_id, call.prompt, time.monotonic())
+            turn = self._loop.tracker.arrive(call.program_id, call.prompt, time.monotonic(), terms)
         except TooManyPrograms:
             raise HTTPException(429, "too many programs have requests open", RETRY_SOON) from None
         turn.program.key_digest = call.key_digest
@@ -129,26 +150,17 @@ class Proxy:
             turn.program.parent = call.parent_id
         return turn
 
-    async def _hold(self, turn: Turn, size_bytes: int) -> None:
-        if len(self._loop.tracker.held) > self._max_held or self._held_bytes + size_bytes > self._max_held_bytes:
-            raise HTTPException(429, "too many requests are waiting for the cache", RETRY_SOON)
-        self._held_bytes += size_bytes
-        try:
-            verdict = "draining" if self.draining else await self._loop.hold(turn)
-        finally:
-            self._held_bytes -= size_bytes
-        if verdict != "admitted":
-            raise HTTPException(503, _DISMISSALS[verdict], RETRY_SOON)
-
-    async def _pass_on(self, request: Request, body: bytes, client: Downstream) -> None:
+    async def _pass_on(self, exchange: _Exchange) -> None:
+        request, _, body, client = exchange
         if {".", ".."} & set(request.scope["path"].split("/")):
             raise HTTPException(404)
         # The limit on a compressed body guards the engine too.
         plain_body(request, body)
         await self._relay.forward(request.scope, body, client, Progress())
 
-    async def _release(self, request: Request, body: bytes, client: Downstream) -> None:
-        identity = identify(request.headers, read_fields(plain_body(request, body)))
+    async def _release(self, exchange: _Exchange) -> None:
+        request, caller, body, client = exchange
+        identity = identify(request.headers, read_fields(plain_body(request, body)), caller)
         if identity.name is None:
             raise HTTPException(400, "name the program to end, as `program_id` or `session_id`")
         released = self._loop.end_program(self._directory.to_release(identity.name, identity))
@@ -156,4 +168,8 @@ class Proxy:
 
 
 def _turn_headers(turn: Turn, waited_s: float) -> dict[str, str]:
-    return {PROGRAM_HEADER: turn.program.id, "x-aginfer-wait-ms": str(round(waited_s * 1000))}
+    return {
+        PROGRAM_HEADER: turn.program.id,
+        CLASS_HEADER: turn.terms.traffic_class.name,
+        "x-aginfer-wait-ms": str(round(waited_s * 1000)),
+    }

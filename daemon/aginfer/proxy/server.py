@@ -1,4 +1,4 @@
-"""uvicorn's HTTP/1 connection, mended where it would misread an ordinary client."""
+"""uvicorn's HTTP/1 connection, mended where it would misread an ordinary client or keep what a stranger sends."""
 
 import asyncio
 import functools
@@ -12,25 +12,42 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 
 from aginfer.proxy.headers import Headers
 
+_MAX_HEAD_BYTES = 64 << 10
+_MAX_HEADERS = 256
+_MAX_PIPELINED = 64
+
 
 class ClientConnection(HttpToolsProtocol):
     _declined: Headers
     """The `Upgrade` fields of the request that is being parsed again without them."""
+    _head_bytes = 0
+    """What has come since the last whole head or piece of a body."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._declined = []
+        # This timer runs until a whole head has come, so sending little or nothing holds no connection.
+        self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.timeout_keep_alive_handler)
         if self.client:
             # On `::` an IPv4 peer has a mapped address, which the checks for loopback do not know.
             self.client = self.client[0].removeprefix("::ffff:"), self.client[1]
 
-    def data_received(self, data: bytes) -> None:
+    def connection_lost(self, exc: Exception | None) -> None:
         self._unset_keepalive_if_required()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._head_bytes += len(data)
         try:
             while data:
                 data = self._parse(data)
         except httptools.HttpParserError:
             self.send_400_response("Invalid HTTP request received.")
+            return
+        if self._head_bytes > _MAX_HEAD_BYTES or len(self.headers or ()) > _MAX_HEADERS:
+            self.send_400_response("aginfer: the request's headers are too large.")
+        elif len(self.pipeline) > _MAX_PIPELINED:
+            self.transport.abort()
 
     def _parse(self, data: bytes) -> bytes:
         """Returns what is left to parse. No upgrade is made, but the parser skips the body of a request for one."""
@@ -49,12 +66,24 @@ class ClientConnection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         if self.parser.should_upgrade():
             return
+        self._unset_keepalive_if_required()
+        self._head_bytes = 0
         self.headers += self._declined
         super().on_headers_complete()
         # Trailers would otherwise join the request's headers.
         self.headers, self._declined = [], []
         if self.scope["http_version"] == "1.0":
             self.cycle.send = functools.partial(_send_unchunked, self.cycle, self.cycle.send)  # type: ignore[method-assign]
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+    def on_response_complete(self) -> None:
+        if self.cycle.response_complete:
+            # The start of a body that was refused unread.
+            self.cycle.body = bytearray()
+        super().on_response_complete()
 
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():

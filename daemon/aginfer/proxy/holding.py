@@ -1,0 +1,43 @@
+"""Holds turns at the gate, within limits."""
+
+from collections import Counter
+
+from starlette.exceptions import HTTPException
+
+from aginfer.control.loop import ControlLoop
+from aginfer.programs.model import Turn
+from aginfer.proxy.errors import RETRY_SOON, SHUTTING_DOWN
+
+_DISMISSALS = {"draining": SHUTTING_DOWN, "aborted": "an operator aborted the held requests"}
+
+
+class Holding:
+    def __init__(self, loop: ControlLoop, max_turns: int, max_bytes: int) -> None:
+        self._loop = loop
+        self._max_turns = max_turns
+        self._max_bytes = max_bytes
+        self._size_bytes = 0
+        self._by_class: Counter[str] = Counter()
+        """By name, so that a count outlasts a reload."""
+        self._is_draining = False
+
+    async def hold(self, turn: Turn, size_bytes: int) -> None:
+        """Returns once the turn is admitted, or raises its refusal."""
+        name, max_held = turn.terms.traffic_class.name, turn.terms.traffic_class.max_held
+        if len(self._loop.tracker.held) > self._max_turns or self._size_bytes + size_bytes > self._max_bytes:
+            raise HTTPException(429, "too many requests are waiting for the cache", RETRY_SOON)
+        if max_held is not None and self._by_class[name] >= max_held:
+            raise HTTPException(429, f"too many requests of the class `{name}` are waiting", RETRY_SOON)
+        self._size_bytes += size_bytes
+        self._by_class[name] += 1
+        try:
+            verdict = "draining" if self._is_draining else await self._loop.hold(turn)
+        finally:
+            self._size_bytes -= size_bytes
+            self._by_class[name] -= 1
+        if verdict != "admitted":
+            raise HTTPException(503, _DISMISSALS[verdict], RETRY_SOON)
+
+    def drain(self) -> None:
+        self._is_draining = True
+        self._loop.dismiss_held("draining")
