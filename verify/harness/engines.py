@@ -18,7 +18,8 @@ NO_DISK = {"AGINFER_DISK_GB": "0"}
 SMALL_WINDOW_POOL = "--max-total-tokens", 8192, "--swa-full-tokens-ratio", 0.1875, "--chunked-prefill-size", 512
 AUDITS = {"SGLANG_ENABLE_TREE_CACHE_SANITY_CHECK": "1"}
 """With this an engine checks its tree, both pools and the ledger whenever it idles, and dies of any fault."""
-STALLABLE = {"PYTHONPATH": str(Path(__file__).with_name("stalling"))}
+_PATHS = str(Path(__file__).with_name("stalling")), os.environ.get("PYTHONPATH")
+STALLABLE = {"PYTHONPATH": os.pathsep.join(filter(None, _PATHS))}
 
 
 @dataclass
@@ -42,8 +43,8 @@ class Engine:
                 raise
 
 
-def start_engine(*flags, model=None, env=None):
-    port, daemon_port, disk_dir = free_port(), free_port(), scratch()
+def start_engine(*flags, model=None, env=None, disk_dir=None):
+    port, daemon_port, disk_dir = free_port(), free_port(), disk_dir or scratch()
     options = ["--device", "cpu", "--model", model or random_model(), "--port", port, "--disk-dir", disk_dir]
     options += ["--aginfer-notify-url", f"http://127.0.0.1:{daemon_port}"]
     flags = "--served-model-name", "default", *flags
