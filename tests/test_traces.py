@@ -1,6 +1,11 @@
+import copy
 import gzip
 import json
+import re
+from functools import reduce
 from itertools import chain
+from operator import getitem
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -136,11 +141,12 @@ def test_reads_mooncake_in_time_order(load):
     ("data", "message"),
     [
         (b" \n", "holds no records"),
-        (lines(TWO[0]) + b'\n{"id": oops}', "line 3, column 8: not valid JSON"),
+        (lines(TWO[0]) + b'\n{"id": oops}', "line 3, column 8: not valid JSON at 'oops}'"),
         (lines(TWO[0], program(call([1], out=-1))), r"line 2: .*requests\[0\].out"),
         (lines(program(call([1], hash_ids=None))), "line 1: request 0 of a has neither"),
         (lines(program(call([1], hash_runs=[1]))), "not pairs"),
         (lines(program(call([1]), call([1], think_time=None))), "request 1 of a needs `think_time`"),
+        (b"[" * 100_000, "line 1: the value is nested too deeply"),
         (lines(program()), "no program makes a model call"),
         (lines({"prompt": "hello"}), "line 1: expected a WEKA program"),
         (lines(TWO[0], request(0, [0], 512)), "line 2: a Mooncake request cannot be replayed with a WEKA"),
@@ -152,6 +158,64 @@ def test_reads_mooncake_in_time_order(load):
 def test_bad_file_is_named_with_its_cause(load, data, message):
     with pytest.raises(TraceError, match=rf"trace\.jsonl.*{message}"):
         load(data)
+
+
+@pytest.mark.parametrize("block_tokens", [16, 32, 128, 512])
+@pytest.mark.parametrize("coding", ["hash_ids", "hash_runs"])
+def test_another_block_size_is_named_and_reads_once_it_is_given(load, block_tokens, coding):
+    ids = {"hash_ids": list(range(20))} if coding == "hash_ids" else {"hash_ids": None, "hash_runs": [0, 20]}
+    calls = [call([], **ids, **{"in": 20 * block_tokens + 5})]
+    with pytest.raises(TraceError, match=rf"line 2: .* blocks of 64 \(blocks of {block_tokens} would\).*`block_size`"):
+        load(lines(TWO[0], program(*calls)))
+    with pytest.raises(TraceError, match=r"line 1: .*`block_size` - at `\$.requests\[1\].requests\[0\]`"):
+        load(lines(program(call([1]), {"type": "subagent", "requests": calls})))
+    assert load(lines(program(*calls, block_size=block_tokens))).programs[0].turns[0].blocks == (range(20),)
+
+
+def test_ids_may_be_hashes_and_a_little_miscounted(load):
+    ids = [2**64 - 1 - 2 * number for number in range(97)]
+    [turn] = load(lines(program(call(ids, **{"in": 6400})))).programs[0].turns
+    assert list(chain(*turn.blocks)) == ids
+
+
+def numbers_in(value, path=()):
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from numbers_in(item, (*path, key))
+    elif isinstance(value, int | float):
+        yield path
+
+
+SUBAGENT = {"type": "subagent", "t": 1, "duration_ms": 5, "requests": [call([4], hash_ids=None, hash_runs=[4, 1])]}
+RECORDED = json.loads((Path(__file__).with_name("samples") / "recording-v1.jsonl").read_text().splitlines()[0])
+ENTRIES = program(call([1], t=0, api_time=1), SUBAGENT, block_size=64), request(5, [3], 512), RECORDED | {"held_s": 1}
+
+
+@pytest.mark.parametrize(
+    "bad",
+    ["NaN", "Infinity", "-Infinity", '"nan"', '"inf"', "1e999", "-1", "1e15", "9" * 5000],
+    ids=lambda text: text[:9],
+)
+@pytest.mark.parametrize("entry", ENTRIES, ids=["weka", "mooncake", "recorded"])
+def test_a_bad_number_in_any_field_is_refused_with_its_line(load, entry, bad):
+    for *parents, key in numbers_in(entry):
+        is_id = parents[-1:] == ["hash_ids"] or (parents[-1:], key) == (["hash_runs"], 0)
+        if is_id and bad == "1e15":
+            continue
+        marked = copy.deepcopy(entry)
+        reduce(getitem, parents, marked)[key] = "MARK"
+        for text in (lines(entry, marked).decode(), json.dumps([entry, marked], indent=1)):
+            line = text[: text.index("MARK")].count("\n") + 1
+            with pytest.raises(TraceError) as refusal:
+                load(text.replace('"MARK"', bad).encode())
+            named = int(re.search(r"line (\d+)", str(refusal.value))[1])
+            # A count that fits no block size is the fault of its whole request.
+            assert named == line or ("block size" in str(refusal.value) and 1 < named < line), refusal.value
+
+
+def test_nan_in_a_field_that_is_not_read_is_refused_and_in_text_is_not(load):
+    with pytest.raises(TraceError, match="line 2: NaN is not a number"):
+        load(lines(program(call([1], tool='"NaN"')), program(call([1], ttft=float("nan")))))
 
 
 def test_synthetic_trace_follows_its_seed():

@@ -6,13 +6,16 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NoReturn
 
 from aginfer.traces.model import TraceError
+from aginfer.traces.places import Place
 from aginfer.traces.recorded import LINE_START, is_cut
 
 SUFFIXES = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
 _CONTENT = re.compile(r"\S")
 _REST_OF_LINE = re.compile(r".*")
+_TEXT_OR_BAD_NUMBER = re.compile(r'"(?:[^"\\]|\\.)*"|(NaN|-?Infinity|\d{100,})')
 
 
 def trace_files(path: Path) -> list[Path]:
@@ -24,10 +27,10 @@ def trace_files(path: Path) -> list[Path]:
     return files
 
 
-def json_values(path: Path, warn: Callable[[str], None]) -> Iterator[tuple[str, object]]:
+def json_values(path: Path, warn: Callable[[str], None]) -> Iterator[tuple[Place, object]]:
     """Each value with its place, whether the file has one a line, one in many lines, or an array of them."""
     text = _read_text(path)
-    decoder = json.JSONDecoder()
+    decoder = json.JSONDecoder(parse_constant=_refuse)
     line, counted, end = 1, 0, 0
     is_recording, cut_lines = LINE_START in text, []
     while content := _CONTENT.search(text, end):
@@ -41,16 +44,28 @@ def json_values(path: Path, warn: Callable[[str], None]) -> Iterator[tuple[str, 
                 end = rest.end()
                 continue
             begun = f" (in the value that starts on line {line})" if error.lineno != line else ""
+            found = text[error.pos : error.pos + 20].partition("\n")[0]
             raise TraceError(
-                f"{path}, line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}{begun}"
+                f"{path}, line {error.lineno}, column {error.colno}: not valid JSON at {found!r}: {error.msg}{begun}"
             ) from None
+        except ValueError:
+            # NaN, an infinity, or more digits than Python reads. The decoder does not say where.
+            bad = next(found for found in _TEXT_OR_BAD_NUMBER.finditer(text, counted) if found[1])
+            fault = f"{bad[1]:.20} is not a number that a trace can hold"
+            raise TraceError(Place(path, text, bad.start()).explain(fault)) from None
+        except RecursionError:
+            raise TraceError(f"{path}, line {line}: the value is nested too deeply") from None
         if isinstance(value, list):
-            yield from ((f"{path}, item {number} of the array on line {line}", v) for number, v in enumerate(value, 1))
+            yield from ((Place(path, text, counted, index), item) for index, item in enumerate(value))
         else:
-            yield f"{path}, line {line}", value
+            yield Place(path, text, counted), value
     if cut_lines:
         others = f" and {len(cut_lines) - 1} more" if cut_lines[1:] else ""
         warn(f"{path}, line {cut_lines[0]}{others}: left out, since the turn was not written whole")
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(constant)
 
 
 def _read_text(path: Path) -> str:

@@ -31,9 +31,9 @@ def load_trace(paths: Sequence[Path], warn: Callable[[str], None] = warnings.war
             try:
                 found = _read_entry(value, programs, recording)
             except (msgspec.ValidationError, TraceError) as error:
-                raise TraceError(f"{place}: {error}") from None
+                raise TraceError(place.explain(error)) from None
             if found != (first := first or found):
-                raise TraceError(f"{place}: {found.entry} cannot be replayed with {first.entry}")
+                raise TraceError(place.explain(f"{found.entry} cannot be replayed with {first.entry}"))
         if found is None:
             raise TraceError(f"{file}: the file holds no records")
 

@@ -7,6 +7,7 @@ from typing import Annotated
 from msgspec import Meta, Struct, convert
 
 from aginfer.traces.model import Program, Runs, Subagent, TraceError, Turn, split_runs
+from aginfer.traces.numbers import DurationS, TimeS, Tokens
 
 KEY = "aginfer_trace"
 VERSION = 1
@@ -16,21 +17,18 @@ BLOCK_TOKENS = 64
 """Of the trace that a recording is read into."""
 _MAX_DEPTH = 16
 
-_Count = Annotated[int, Meta(ge=0, lt=1 << 31)]
-_Seconds = Annotated[float, Meta(ge=0, lt=1e12)]
-
 
 class Line(Struct, kw_only=True, omit_defaults=True):
     aginfer_trace: int
     program: str
     parent: str | None = None
-    sent_at_s: _Seconds
-    held_s: _Seconds = 0.0
-    duration_s: _Seconds
-    prompt_bytes: _Count
-    prompt_tokens: _Count
-    output_tokens: _Count
-    cached_tokens: _Count | None = None
+    sent_at_s: TimeS
+    held_s: DurationS = 0.0
+    duration_s: DurationS
+    prompt_bytes: Annotated[int, Meta(ge=0, lt=1 << 31)]
+    prompt_tokens: Tokens
+    output_tokens: Tokens
+    cached_tokens: Tokens | None = None
     estimated: bool = False
     stop: str = ""
     tool: str | None = None
@@ -66,10 +64,14 @@ class Recording:
 
     def add(self, value: dict[str, object]) -> None:
         if value[KEY] != VERSION:
-            raise TraceError(f"this aginfer reads recordings of version {VERSION}, and not {value[KEY]!r}")
+            raise TraceError(
+                f"this aginfer reads recordings of version {VERSION}, and not {value[KEY]!r} - at `$.{KEY}`"
+            )
         line = convert(value, Line, strict=False)
         if len(line.blocks) != line.prompt_bytes // BLOCK_BYTES:
-            raise TraceError(f"{len(line.blocks)} `blocks` do not fit a prompt of {line.prompt_bytes} bytes")
+            raise TraceError(
+                f"{len(line.blocks)} `blocks` do not fit a prompt of {line.prompt_bytes} bytes - at `$.blocks`"
+            )
         self._served[line.program].append(_Served(line, self._token_blocks(line)))
         line.blocks = []
 
