@@ -1,8 +1,8 @@
 """aginfer's SGLang plugin: mechanism only. Every module here is internal.
 
-`rank/` runs in each scheduler process and `server/` in the HTTP process. `seams`, `model_check`, `rank/cache`,
-`rank/tiers`, `rank/window*`, `rank/writeback`, `rank/pages`, `rank/agent`, `server/link` and `cpu/` are the modules
-that reach into SGLang.
+`rank/` runs in each scheduler process and `server/` in the HTTP process. `seams`, `model_check`, `host_budget`,
+`liveness`, `identity/`, `rank/cache`, `rank/tiers`, `rank/window*`, `rank/writeback`, `rank/pages`, `rank/agent`,
+`server/link` and `cpu/` are the modules that reach into SGLang.
 """
 
 import os
@@ -25,10 +25,12 @@ def install() -> None:
 
             platform.attach()
         if switched_on:
-            from aginfer_sglang import model_check, seams
+            from aginfer_sglang import host_budget, liveness, model_check, seams
 
             seams.attach()
             model_check.attach()
+            host_budget.attach()
+            liveness.attach()
     except Exception as error:
         # SGLang's loader would log an exception and serve on, unpatched.
         support.refuse(f"cannot patch this SGLang: {error!r}")

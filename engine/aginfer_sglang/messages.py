@@ -63,6 +63,10 @@ class ControlReqOutput(BaseReq, kw_only=True):  # type: ignore[call-arg]
     body: bytes
 
 
+class Heartbeat(BaseReq, kw_only=True):  # type: ignore[call-arg]
+    """A busy scheduler's answer to a health probe."""
+
+
 def label_request(request: Any, program: str) -> None:
     """Name the owner among a request's KV hints, which SGLang carries to the scheduler. The client's own stay."""
     owner = KvHintAction(action_id=program, action_type=_OWNER_ACTION, action_version="1")

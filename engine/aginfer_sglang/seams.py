@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from pathlib import Path
 from typing import Any
 
 from sglang.srt.managers import io_struct
@@ -19,11 +20,12 @@ from sglang.srt.utils.common import TypeBasedDispatcher
 
 from aginfer.protocol import PROGRAM_HEADER
 from aginfer_sglang import support
-from aginfer_sglang.messages import ControlReq, ControlReqOutput, label_request
+from aginfer_sglang.identity.name import EngineName
+from aginfer_sglang.messages import ControlReq, ControlReqOutput, Heartbeat, label_request
 from aginfer_sglang.rank.agent import RankAgent
 from aginfer_sglang.rank.cache import OwnedTreeCore
+from aginfer_sglang.rank.folder import make_private
 from aginfer_sglang.rank.pacer import Pacer
-from aginfer_sglang.rank.weights_name import WeightsName
 from aginfer_sglang.rank.writeback import WriteBackCache
 from aginfer_sglang.wrap import Hook, around
 
@@ -39,14 +41,14 @@ _DEFAULTS = {
 
 def attach() -> None:
     os.environ.setdefault("SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE", "16G")
-    io_struct.hook_custom_types(ControlReq, ControlReqOutput)
+    io_struct.hook_custom_types(ControlReq, ControlReqOutput, Heartbeat)
     _attach_to_options()
-    weights = WeightsName()
-    _attach_to_scheduler(weights)
+    engine_name = EngineName()
+    _attach_to_scheduler(engine_name)
     _attach_to_batching()
     _attach_to_allocation()
-    _attach_to_disk(weights)
-    _attach_to_training(weights)
+    _attach_to_disk(engine_name)
+    _attach_to_training(engine_name)
     _attach_to_server()
 
 
@@ -63,7 +65,7 @@ def _attach_to_options() -> None:
         return from_cli_args(options)
 
 
-def _attach_to_scheduler(weights: WeightsName) -> None:
+def _attach_to_scheduler(engine_name: EngineName) -> None:
     register_tree_core_backend("aginfer", OwnedTreeCore)
 
     @around(registry, "default_radix_cache_factory")
@@ -72,11 +74,11 @@ def _attach_to_scheduler(weights: WeightsName) -> None:
         support.check_options(context.server_args)
         if kind := support.unsupported_model(context):
             raise ValueError(f"aginfer: {kind} are not supported")
-        if context.server_args.hicache_storage_backend:
-            weights.on_load(context.model_config, context.server_args.hicache_mem_layout)
         context.params.tree_core_backend = "aginfer"
         cache = registry.create_unified_radix_cache(context, cache_class=WriteBackCache)
         cache.cache_controller.aginfer_pages = cache.pages
+        if cache.tiers.has_disk:
+            engine_name.on_load(context, cache.cache_controller.storage_backend.file_path)
         return cache
 
     @around(Scheduler, "init_request_dispatcher")
@@ -129,7 +131,7 @@ def _attach_to_allocation() -> None:
         return fits
 
 
-def _attach_to_disk(weights: WeightsName) -> None:
+def _attach_to_disk(engine_name: EngineName) -> None:
     @around(HiCacheController, "_generic_page_set")
     def _(_stock: Hook, controller: Any, names: list[str], host_indices: Any, _extra: Any = None) -> Any:
         return controller.aginfer_pages.write(controller, names, host_indices)
@@ -142,14 +144,19 @@ def _attach_to_disk(weights: WeightsName) -> None:
     def _(prefetch: Hook, scheduler: Any, req: Any, *args: Any, **kwargs: Any) -> Any:
         return None if scheduler.tree_cache.leaves_reading_to_daemon(req) else prefetch(scheduler, req, *args, **kwargs)
 
+    @around(HiCacheFile, "__init__")
+    def _(open_store: Hook, store: Any, *args: Any, **kwargs: Any) -> None:
+        open_store(store, *args, **kwargs)
+        make_private(Path(store.file_path))
+
     @around(HiCacheFile, "_get_suffixed_key")
     def _(stem_of: Hook, store: Any, page: str) -> str:
-        return f"{weights.text}-{stem_of(store, page)}"
+        return f"{engine_name.text}-{stem_of(store, page)}"
 
 
-def _attach_to_training(weights: WeightsName) -> None:
+def _attach_to_training(engine_name: EngineName) -> None:
     def on_update(step: Hook, updater: Any, *args: Any, **kwargs: Any) -> Any:
-        weights.on_update()
+        engine_name.on_update()
         updater.scheduler.tree_cache.generation += 1
         return step(updater, *args, **kwargs)
 
@@ -166,7 +173,7 @@ def _attach_to_training(weights: WeightsName) -> None:
     def _(flush_cache: Hook, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
         finish_transfers(scheduler)
         if flushed := flush_cache(scheduler, *args, **kwargs):
-            weights.on_flush()
+            engine_name.on_flush()
         return flushed
 
     @around(SchedulerWeightUpdaterManager, "release_memory_occupation")

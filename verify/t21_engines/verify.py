@@ -7,6 +7,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from aginfer.doctor.memory import available_bytes
 from harness.clients import tokens
 from harness.daemons import stack
 from harness.engines import HBM_TOKENS, NO_DISK, SMALL_WINDOW_POOL, in_place_of_shared, own_engine, shared_engine
@@ -157,6 +158,18 @@ async def stage_data_parallel():
             await check_daemon_relieves_the_full_rank(daemon, engine)
         async with own.client() as engine:
             return str(await fuzz(engine, seed=0, steps=300))
+
+
+async def stage_data_parallel_replicas_share_the_hosts_memory():
+    """A budget too small for one pool of the default size, so that each replica takes all that it is offered."""
+    room_bytes, budget_bytes = available_bytes() - (1 << 30), 4_000_000
+    flags = "--dp-size", 2, "--hicache-host-memory-fraction", budget_bytes / room_bytes
+    with own_engine(*flags, env=A_CORE_A_RANK | NO_DISK) as own:
+        async with own.client() as engine:
+            state = await engine.state()
+    pools = [rank["tiers"]["dram"]["capacity_tokens"] * state["bytes_per_token"] for rank in state["ranks"]]
+    assert sum(pools) <= budget_bytes and min(pools) > 0.9 * max(pools), pools
+    return f"pools of {pools} bytes, in a budget of {budget_bytes}"
 
 
 if __name__ == "__main__":

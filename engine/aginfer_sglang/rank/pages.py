@@ -155,7 +155,7 @@ def _transfer(call: Callable[[int, Page], int], path: str, flags: int, buffers: 
 
 
 def _on_file(call: Callable[[int, Page], int], path: str, flags: int, buffers: Page) -> int:
-    file = os.open(path, flags, 0o666)
+    file = os.open(path, flags, 0o600)
     try:
         return call(file, buffers)
     finally:
