@@ -1,9 +1,11 @@
 """What the daemon leaves behind when it gives up. It holds no prompt and no key."""
 
+import contextlib
 import os
 import time
 from collections.abc import Mapping
 from dataclasses import fields
+from pathlib import Path
 
 import httpx
 import msgspec
@@ -11,9 +13,18 @@ import structlog
 
 from aginfer.outbound.queue import IntentQueue
 from aginfer.outbound.sender import Sender
+from aginfer.private import make_private, private_opener
 from aginfer.settings import Settings
 
 log = structlog.get_logger()
+
+
+def make_dumps_private(folder: Path) -> None:
+    """The first release left them readable. The folder may be /tmp, where a name may be another user's, or a link."""
+    with contextlib.suppress(OSError):
+        for path in folder.glob("aginfer-dump-*.json"):
+            if not path.is_symlink() and path.lstat().st_uid == os.geteuid():
+                make_private(path)
 
 
 def write_dump(settings: Settings, counters: Mapping[str, object], queue: IntentQueue, sender: Sender) -> None:
@@ -36,8 +47,9 @@ def write_dump(settings: Settings, counters: Mapping[str, object], queue: Intent
     }
     path = settings.dump_dir / f"aginfer-dump-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{os.getpid()}.json"
     try:
-        settings.dump_dir.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(msgspec.json.format(msgspec.json.encode(dump, enc_hook=str)))
+        settings.dump_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with open(path, "xb", opener=private_opener) as file:
+            file.write(msgspec.json.format(msgspec.json.encode(dump, enc_hook=str)))
     except OSError as error:
         log.error("dump_not_written", error=str(error), dump=dump)
     else:

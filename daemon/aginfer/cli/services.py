@@ -12,6 +12,7 @@ import structlog
 import uvloop
 from yarl import URL
 
+from aginfer.admin.dump import make_dumps_private
 from aginfer.classes_file import read_classes
 from aginfer.cli.options import PORT, ServiceCommand, daemon_options, engine_options, option, variable
 from aginfer.daemon import run_daemon
@@ -39,6 +40,7 @@ def daemon(**options: Any) -> None:
     settings = Settings(**options)
     configure_logging(settings.log_level)
     raise_file_limit()
+    make_dumps_private(settings.dump_dir)
     sys.exit(uvloop.run(run_daemon(settings)))
 
 

@@ -13,6 +13,7 @@ import msgspec
 import structlog
 
 from aginfer.errors import DeploymentError
+from aginfer.private import make_private, private_opener
 from aginfer.programs.model import Turn
 from aginfer.proxy.fingerprint import Fingerprint
 from aginfer.proxy.reply import Reply
@@ -39,6 +40,7 @@ class Recorder:
     def __enter__(self) -> Self:
         try:
             _check(self._path)
+            make_private(self._path)
             self._salt = _kept_salt(self._path.with_name(f"{self._path.name}.salt"), self._salt)
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError) as error:
             raise DeploymentError(f"--record cannot write {error.filename}: {error.strerror}") from None
@@ -100,7 +102,7 @@ class Recorder:
 def _check(path: Path) -> None:
     if path.exists() and not path.is_file():
         raise DeploymentError(f"--record needs a regular file, and {path} is not one")
-    with path.open("a+b") as file:
+    with open(path, "a+b", opener=private_opener) as file:
         file.seek(0)
         first, second = (file.readline(_LONGEST_LINE_BYTES).decode("latin-1") for _ in range(2))
     # Other files too can begin with a line that is blank, or only a brace.
@@ -110,16 +112,17 @@ def _check(path: Path) -> None:
 
 def _kept_salt(path: Path, fresh: bytes) -> bytes:
     """Ids must mean the same after a restart, and whoever is given the recording must not be able to make them."""
-    with open(path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+    with open(path, "a+b", opener=private_opener) as file:
         file.seek(0)
         kept = file.read(_SALT_BYTES)
         file.write(fresh[len(kept) :])
+    make_private(path)
     return kept + fresh[len(kept) :]
 
 
 def _append(path: Path, line: bytes) -> None:
     """Opened each time, so that the file may be moved away. A line that a crash or a full disk cut is ended first."""
-    with path.open("a+b") as file:
+    with open(path, "a+b", opener=private_opener) as file:
         size = file.tell()
         is_cut = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
         file.write((b"\n" if is_cut else b"") + line + b"\n")

@@ -1,0 +1,73 @@
+"""What tells of users' prompts is for its owner alone, under the usual umask."""
+
+import os
+import stat
+
+import pytest
+
+from aginfer.admin.dump import make_dumps_private
+from aginfer.errors import DeploymentError
+from aginfer.proxy.recorder import Recorder, _append
+from aginfer.telemetry.metrics import Metrics
+from aginfer.traces.recorded import LINE_START
+from aginfer_sglang.rank.folder import make_private
+
+PAGE = f"{'a' * 16}-{'b' * 64}_model_0_1.bin"
+
+
+@pytest.fixture(autouse=True)
+def usual_umask():
+    before = os.umask(0o022)
+    yield
+    os.umask(before)
+
+
+def modes(*paths):
+    return [stat.S_IMODE(path.stat().st_mode) for path in paths]
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_recording_and_its_salt(tmp_path, is_old):
+    path = tmp_path / "traffic.jsonl"
+    if is_old:
+        path.write_text(LINE_START)
+    with Recorder(path, Metrics()):
+        assert modes(*tmp_path.iterdir()) == [0o600, 0o600]
+
+
+def test_a_recording_that_begins_again_after_it_was_moved_away(tmp_path):
+    _append(tmp_path / "traffic.jsonl", b"{}")
+    assert modes(tmp_path / "traffic.jsonl") == [0o600]
+
+
+def test_a_file_that_is_not_a_recording_keeps_its_mode(tmp_path):
+    (path := tmp_path / "notes").write_text("Dear diary")
+    with pytest.raises(DeploymentError), Recorder(path, Metrics()):
+        pass
+    assert modes(path) == [0o644]
+
+
+def test_old_dumps_but_not_what_a_link_points_to(tmp_path):
+    (dump := tmp_path / "aginfer-dump-1.json").touch()
+    (other := tmp_path / "other").touch()
+    (tmp_path / "aginfer-dump-2.json").symlink_to(other)
+    make_dumps_private(tmp_path)
+    assert modes(dump, other) == [0o600, 0o644]
+
+
+def test_old_pages_and_their_folder(tmp_path):
+    (folder := tmp_path / "kv").mkdir()
+    files = folder / PAGE, folder / f".{'c' * 32}.tmp"
+    for file in files:
+        file.touch()
+    make_private(folder)
+    assert modes(folder, *files) == [0o700, 0o600, 0o600]
+
+
+def test_a_folder_with_other_uses_keeps_its_mode(tmp_path, caplog):
+    (folder := tmp_path / "shared").mkdir()
+    files = folder / PAGE, folder / "pytorch_model.bin"
+    for file in files:
+        file.touch()
+    make_private(folder)
+    assert modes(folder, *files) == [0o755, 0o600, 0o644] and "a folder of its own" in caplog.text
