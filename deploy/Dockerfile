@@ -20,6 +20,8 @@ ENV PATH=/opt/aginfer/bin:$PATH
 RUN pip install --no-cache-dir sglang==1.0.1
 RUN --mount=from=wheel,source=/wheels,target=/wheels pip install --no-cache-dir /wheels/*.whl
 USER 10001
+# Otherwise a container that was given no GPU would serve on the CPU.
+ENV AGINFER_DEVICE=gpu
 ENTRYPOINT ["aginfer"]
 CMD ["serve", "--host", "0.0.0.0"]
 

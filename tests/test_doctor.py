@@ -1,7 +1,9 @@
 import os
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -9,8 +11,12 @@ from aginfer.doctor.caches import check_caches
 from aginfer.doctor.folders import check_folders
 from aginfer.doctor.memory import available_bytes, check_memory
 from aginfer.doctor.runtime import Gpu, Torch, check_gpus
+from aginfer.doctor.system import check_driver, check_glibc, check_shared_memory
 from aginfer.doctor.versions import check_versions
+from aginfer.errors import DeploymentError
+from aginfer.launch.engine import EngineOptions, engine_command
 from aginfer.protocol import SGLANG_VERSION
+from harness.gpus import BROKEN_DRIVER, nvidia_smi
 
 KEY = "c" + "k7" * 26
 GIB = 1 << 30
@@ -107,6 +113,9 @@ def test_missing_sglang_gives_the_install_command():
         ("--hicache-size=50 --tp 2 --nnodes 2", 64, 0, "ok", "58.0 GB"),
         ("", 9, 0, "FAIL", "no room"),
         ("", 64, 80, "warn", "will be shrunk"),
+        ("--dp-size 8", 652, 140, "warn", "shrunk to about 524 GB"),
+        ("--dp-size 8 --hicache-host-memory-fraction 0.5", 2048, 140, "warn", "shrunk to about 1039 GB"),
+        ("--dp-size 8 --hicache-size 110", 652, 140, "FAIL", "--hicache-size 86 or less"),
         ("--hicache-ratio 4", 128, 80, "warn", "may not fit"),
         ("--hicache-size lots", 64, 0, "FAIL", "lots"),
     ],
@@ -139,3 +148,37 @@ def test_gpu_against_the_code_in_torch(architectures, sm, level):
 
 def test_a_cpu_engine_fits_a_small_machine():
     assert check_memory([], 4 * GIB, gpu=False).level == "ok"
+
+
+@pytest.mark.parametrize(
+    ("output", "status", "level", "words"),
+    [
+        ("GPU 0: H200 | Driver Version: 580.65.06  CUDA Version: 13.0 |", 0, "ok", "CUDA 13.0"),
+        ("GPU 0: H200 | Driver Version: 570.86.10  CUDA Version: 12.8 |", 0, "FAIL", "driver 580 or later"),
+        ("GPU 0: H200 | CUDA Version: N/A |", 0, "warn", "does not say"),
+        ("No devices were found", 6, "FAIL", "No devices were found"),
+        (BROKEN_DRIVER, 18, "FAIL", BROKEN_DRIVER),
+    ],
+)
+def test_driver_by_what_nvidia_smi_says(output, status, level, words):
+    with mock.patch.dict(os.environ, nvidia_smi(output, status)):
+        finding = check_driver()
+    assert finding.level == level and words in str(finding)
+
+
+def test_a_broken_driver_stops_a_gpu_engine_and_is_named_by_an_automatic_one(capsys):
+    options = EngineOptions("m", "127.0.0.1", 1, "http://127.0.0.1:2", "auto", 0, None, ())
+    with mock.patch.dict(os.environ, nvidia_smi(BROKEN_DRIVER, 18)):
+        assert engine_command(options)[1]["SGLANG_PLATFORM"] == "aginfer_cpu"
+        with pytest.raises(DeploymentError, match=BROKEN_DRIVER):
+            engine_command(replace(options, device="gpu"))
+    assert f"serving on the CPU, since nvidia-smi fails with status 18: {BROKEN_DRIVER}" in capsys.readouterr().err
+
+
+def test_old_or_other_c_library_fails():
+    libraries = ("glibc", "2.34"), ("glibc", "2.31"), ("glibc", "2.4"), ("", "")
+    assert [check_glibc(*library).level for library in libraries] == ["ok", "FAIL", "FAIL", "FAIL"]
+
+
+def test_dockers_default_shared_memory_fails():
+    assert "--shm-size" in check_shared_memory(64 << 20).fix and check_shared_memory(8 * GIB).level == "ok"

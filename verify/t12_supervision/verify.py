@@ -5,6 +5,7 @@ import configparser
 import contextlib
 import getpass
 import json
+import re
 import shlex
 import shutil
 import signal
@@ -25,15 +26,19 @@ import yaml
 from aiohttp import web
 
 from aginfer.cli import main as cli
+from aginfer.doctor.memory import check_memory
+from aginfer.doctor.system import check_shared_memory
 from harness.clients import Client, tokens
 from harness.daemons import run_daemon, serving
 from harness.engines import shared_engine
 from harness.fake_engine import CHAT, fake_engine
+from harness.gpus import BROKEN_DRIVER, nvidia_smi
 from harness.processes import Process, free_port, scratch
 from harness.stages import main, until
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
+H200_POOL_GB, PROCESSES_BYTES = 120, 16 << 30
 SECRET_PROMPT, SECRET_KEY = "the launch codes", "sk-very-secret"
 
 
@@ -64,6 +69,16 @@ async def stage_systemd_units_are_valid():
     done = subprocess.run([tool("systemd-analyze"), "verify", *folder.iterdir()], capture_output=True, text=True)
     # It exits with 0 after most mistakes, such as a key in the wrong section.
     assert done.returncode == 0 and "aginfer" not in done.stdout + done.stderr, done.stderr
+
+
+async def stage_systemd_engine_fails_with_the_words_of_nvidia_smi():
+    unit = installed_here(DEPLOY / "systemd/aginfer-engine.service")
+    lines = re.findall("^Environment=(.*)", unit, re.MULTILINE) + (DEPLOY / "systemd/env").read_text().splitlines()
+    env = dict(line.split("=", 1) for line in lines if line and not line.startswith("#"))
+    command = shlex.split(re.search("^ExecStart=(.*)", unit, re.MULTILINE)[1].replace("$SGLANG_FLAGS", ""))
+    with Process(command, env | nvidia_smi(BROKEN_DRIVER, status=18) | {"HOME": str(scratch())}) as process:
+        await until(lambda: not process.alive, "the unit's command ends", 60)
+    assert process.popen.returncode == 78 and BROKEN_DRIVER in process.log, process.log
 
 
 @contextlib.contextmanager
@@ -111,19 +126,83 @@ async def stage_lost_notify_socket_is_survived():
         assert (await daemon.post("/v1/chat/completions", json=CHAT)).status_code == 200
 
 
+def manifests():
+    return list(yaml.safe_load_all((DEPLOY / "kubernetes/deployment.yaml").read_text()))
+
+
 def pod_containers():
-    pod = next(yaml.safe_load_all((DEPLOY / "kubernetes/pod.yaml").read_text()))["spec"]
+    pod = manifests()[0]["spec"]["template"]["spec"]
     return *pod["initContainers"], *pod["containers"]
 
 
 async def stage_pod_fits_the_schema_and_the_commands():
-    for document in yaml.safe_load_all((DEPLOY / "kubernetes/pod.yaml").read_text()):
+    for document in manifests():
         for version in ("1.29", "1.34"):
             kubernetes_validate.validate(document, version, strict=True)
     daemon, engine = pod_containers()
     assert daemon["restartPolicy"] == "Always"
     for container, folder in ((daemon, "dump_dir"), (engine, "disk_dir")):
-        assert str(parse(container["args"])[folder]) in [mount["mountPath"] for mount in container["volumeMounts"]]
+        path = parse(container["args"])[folder]
+        assert any(path.is_relative_to(mount["mountPath"]) for mount in container["volumeMounts"])
+    deployment, service = manifests()
+    labels = deployment["spec"]["template"]["metadata"]["labels"]
+    assert deployment["spec"]["selector"]["matchLabels"] == service["spec"]["selector"] == labels
+
+
+async def stage_pod_fits_its_card():
+    def size_bytes(quantity):
+        return int(quantity[:-2]) << {"Mi": 20, "Gi": 30}[quantity[-2:]]
+
+    pod, containers = manifests()[0]["spec"]["template"]["spec"], pod_containers()
+    assert pod["nodeSelector"] == {"nvidia.com/gpu.product": "NVIDIA-H200"}
+    volumes = {volume["name"]: size_bytes(volume["emptyDir"]["sizeLimit"]) for volume in pod["volumes"]}
+    options, memory_bytes = parse(containers[1]["args"]), size_bytes(containers[1]["resources"]["limits"]["memory"])
+    dram_gb = float(options["sglang_flags"][0].removeprefix("--hicache-size="))
+    assert dram_gb > H200_POOL_GB
+    assert check_memory(options["sglang_flags"], memory_bytes - volumes["shm"] - PROCESSES_BYTES).level == "ok"
+    assert check_shared_memory(volumes.pop("shm")).level == "ok"
+    assert 2 * (H200_POOL_GB + dram_gb) <= options["disk_gb"] < volumes["kv"] / 1e9
+    requested = sum(size_bytes(container["resources"]["requests"]["ephemeral-storage"]) for container in containers)
+    assert requested > sum(volumes.values())
+
+
+async def stage_liveness_fails_while_the_detokenizer_hangs():
+    shared = shared_engine()
+    if shared.process is None:
+        raise unittest.SkipTest("an engine given by VERIFY_ENGINE_URL cannot be frozen")
+    children = psutil.Process(shared.process.popen.pid).children(recursive=True)
+    (detokenizer,) = (child for child in children if "detokenizer" in " ".join(child.cmdline()))
+    async with shared.client() as engine:
+
+        async def is_running():
+            return (await engine.state())["ranks"][0]["running"]
+
+        async def is_healthy():
+            return (await engine.get("/health")).is_success
+
+        detokenizer.suspend()
+        try:
+            # An idle scheduler runs a probe, and a busy one only acknowledges it.
+            while_idle = asyncio.create_task(is_healthy())
+            await engine.settled()
+            turn = asyncio.create_task(engine.turn(None, tokens(10), 500))
+            await until(is_running, "the scheduler is busy")
+            assert not await is_healthy() and not await while_idle
+            assert not (await engine.state())["ready"]
+        finally:
+            detokenizer.resume()
+            await until(is_healthy, "the engine is healthy again", 60)
+        await turn
+
+        turn = asyncio.create_task(engine.turn(None, tokens(10), 500))
+        await until(is_running, "the scheduler is busy")
+        assert await is_healthy()
+        await turn
+        await engine.call("POST", "/pause_generation", {"mode": "in_place"})
+        try:
+            assert await is_healthy()
+        finally:
+            await engine.call("POST", "/continue_generation", {})
 
 
 async def stage_pod_probes_pass_in_the_order_that_a_sidecar_needs():
@@ -235,6 +314,7 @@ async def stage_supervisor_restarts_the_daemon_of_a_frozen_engine():
             await agents
             assert (await client.call("GET", "/health"))["status"] == "ok"
 
+    assert {file.stat().st_mode & 0o777 for file in dumps.iterdir()} == {0o600}
     text, log = min(dumps.iterdir()).read_text(), (folder / "log").read_text()
     dump = json.loads(text)
     assert dump["counters"]["outbound_consecutive_failures"] >= 2 and dump["counters"]["outbound_oldest_age_ms"] >= 4000

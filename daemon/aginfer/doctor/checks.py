@@ -1,5 +1,6 @@
 """Which checks run, and when."""
 
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +13,11 @@ from aginfer.doctor.folders import check_folders
 from aginfer.doctor.memory import available_bytes, check_memory
 from aginfer.doctor.network import check_port
 from aginfer.doctor.runtime import check_gpus, check_imports, check_kernel
+from aginfer.doctor.system import check_system
 from aginfer.doctor.versions import check_versions
 from aginfer.errors import DeploymentError
 from aginfer.launch import host
+from aginfer.launch.gpu import why_none_is_listed
 
 _QUICK_CACHE_PATHS = 5000
 
@@ -59,7 +62,10 @@ def all_checks(plan: Plan) -> Iterator[Finding]:
         yield finding
     gpu_bytes = torch.gpus[0].memory_bytes if torch and torch.gpus else 0
     yield check_memory(plan.sglang_flags, available_bytes(), gpu_bytes, gpu=gpu)
-    if not gpu:
+    if not gpu and plan.device == "auto" and shutil.which("nvidia-smi"):
+        cause = f"the engine will run on the CPU, since {why_none_is_listed()}"
+        yield Finding("warn", "gpu", cause, "mend that, or pass --device cpu")
+    elif not gpu:
         yield Finding("ok", "gpu", "none is used: the engine will run on the CPU")
     elif torch:
         yield (finding := check_gpus(torch))
@@ -68,6 +74,7 @@ def all_checks(plan: Plan) -> Iterator[Finding]:
 
 
 def _basics(plan: Plan, gpu: bool) -> Iterator[Finding]:
+    yield from check_system(gpu=gpu)
     yield from check_versions(gpu=gpu)
     if plan.port == plan.engine_port:
         yield Finding("FAIL", "ports", f"the daemon and the engine both want port {plan.port}", "change --engine-port")

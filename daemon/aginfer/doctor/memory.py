@@ -1,4 +1,4 @@
-"""Whether the DRAM tier fits in host memory, by SGLang's own rule."""
+"""Whether the DRAM tier fits in host memory, by the engine's own rule: every rank on the host gets an equal share."""
 
 import argparse
 import contextlib
@@ -10,6 +10,8 @@ from aginfer.doctor.finding import Finding
 
 _KV_SHARE_OF_GPU = 0.6
 """A guess, since the true share depends on the model's weights."""
+_SLACK = 0.05
+"""What SGLang leaves unused of a budget that it shrinks a pool to."""
 
 
 def available_bytes() -> int:
@@ -23,6 +25,7 @@ def check_memory(flags: Sequence[str], free_bytes: int, gpu_bytes: int = 0, *, g
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--hicache-size", type=float, default=0)
     parser.add_argument("--hicache-ratio", type=float)
+    parser.add_argument("--hicache-host-memory-fraction", type=float, default=0.8)
     parser.add_argument("--tp-size", "--tp", "--tensor-parallel-size", type=int, default=1)
     parser.add_argument("--dp-size", "--dp", "--data-parallel-size", type=int, default=1)
     parser.add_argument("--nnodes", type=int, default=1)
@@ -43,8 +46,9 @@ def check_memory(flags: Sequence[str], free_bytes: int, gpu_bytes: int = 0, *, g
         cause = f"the DRAM tier has no room: {free_bytes / 1e9:.1f} GB is free, and SGLang keeps {reserve_gib} GiB"
         return Finding("FAIL", "memory", cause, more, is_certain=False)
     likely_gb = (options.hicache_ratio or 2.0) * _KV_SHARE_OF_GPU * gpu_bytes * ranks / 1e9
-    if not wanted_gb and likely_gb > room_gb:
-        result = "may not fit" if options.hicache_ratio else "will be shrunk to fit"
+    most_gb = room_gb if options.hicache_ratio else room_gb * options.hicache_host_memory_fraction * (1 - _SLACK)
+    if not wanted_gb and likely_gb > most_gb:
+        result = "may not fit" if options.hicache_ratio else f"will be shrunk to about {most_gb:.0f} GB"
         cause = f"the DRAM tier, of about {likely_gb:.0f} GB, {result}: {room}"
         return Finding("warn", "memory", cause, f"size it with --hicache-size, or {more}")
     return Finding("ok", "memory", room)

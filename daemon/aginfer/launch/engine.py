@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from aginfer.errors import DeploymentError
+from aginfer.launch import gpu as gpus
 from aginfer.launch import host
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -25,9 +26,14 @@ class EngineOptions:
 
 
 def engine_command(options: EngineOptions) -> tuple[list[str], dict[str, str]]:
-    gpu = options.device == "gpu" or (options.device == "auto" and host.has_gpu())
+    why_cpu = gpus.why_none_is_listed() if options.device == "auto" else None
+    gpu = options.device != "cpu" and not why_cpu
     if not host.has_sglang():
         raise DeploymentError(f"SGLang is not installed. Install it with:\n\n    {host.install_command(gpu=gpu)}\n")
+    if options.device == "gpu" and (fault := gpus.fault()):
+        raise DeploymentError(f"the engine needs a GPU, and {fault}\nFix: {gpus.FIX}")
+    if why_cpu:
+        print(f"aginfer: serving on the CPU, since {why_cpu}", file=sys.stderr, flush=True)
     env = os.environ | {"AGINFER_NOTIFY_URL": options.notify_url, "PATH": host.search_path()}
     # How often SGLang looks whether the client of an unstreamed request has left. Its own default is 4 s.
     env.setdefault("SGLANG_REQUEST_STATE_WAIT_TIMEOUT", "1")

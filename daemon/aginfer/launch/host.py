@@ -12,6 +12,7 @@ import sys
 import sysconfig
 
 from aginfer.errors import DeploymentError
+from aginfer.launch.gpu import why_none_is_listed
 from aginfer.protocol import SGLANG_VERSION
 
 _CPU_WITHOUT_DEPS = [f"sglang=={SGLANG_VERSION}", "compressed-tensors==0.18.0", "xgrammar==0.2.9"]
@@ -23,9 +24,7 @@ def search_path() -> str:
 
 
 def has_gpu() -> bool:
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not shutil.which("nvidia-smi"):
-        return False
-    return subprocess.run(["nvidia-smi", "-L"], capture_output=True, check=False).stdout.startswith(b"GPU")
+    return why_none_is_listed() is None
 
 
 def has_sglang() -> bool:
