@@ -5,7 +5,6 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
-FLAGS = "--enable-lora", "--lora-backend", "torch_native"
 _RANK, _HIDDEN, _LAYERS = 8, 64, 2
 _WIDTHS = {"q_proj": 64, "k_proj": 32, "v_proj": 32}
 

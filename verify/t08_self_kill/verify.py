@@ -51,6 +51,7 @@ async def check_killed_itself(daemon, fails, age_s):
     await until(lambda: not daemon.process.alive, "the daemon exits", 60)
     assert daemon.process.popen.returncode == 1 and "sglang_sustained_unreachable" in daemon.process.log
     (path,) = daemon.dump_dir.iterdir()
+    assert path.stat().st_mode & 0o777 == 0o600
     dump = json.loads(path.read_text())
     assert dump["counters"]["outbound_consecutive_failures"] >= fails
     assert dump["counters"]["outbound_oldest_age_ms"] >= age_s * 1000

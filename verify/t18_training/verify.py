@@ -120,6 +120,7 @@ async def stage_pause_in_each_mode():
                 late = asyncio.create_task(daemon.turn("late", prompt))
                 await check_daemon_is_well(daemon)
                 assert (await daemon.get("/ready")).status_code == 503 and not late.done()
+                assert (await engine.get("/health")).is_success, "a liveness probe would restart a paused engine"
             finally:
                 await engine.call("POST", "/continue_generation", {})
             assert (await late).ids == reference.ids[:6]

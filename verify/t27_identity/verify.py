@@ -16,6 +16,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from harness import adapters
 from harness.clients import tokens
 from harness.engines import own_engine
+from harness.guarded import KEY, GuardedEngine
 from harness.processes import scratch
 from harness.round_trip import TO_DISK
 from harness.stages import main
@@ -36,8 +37,8 @@ async def engine_on(folder, *flags):
     """Each has new ports and a new seed, and the usual umask."""
     umask = os.umask(0o022)
     try:
-        with own_engine(*flags, disk_dir=folder) as own:
-            async with own.client() as engine:
+        with own_engine(*flags, "--admin-api-key", KEY, disk_dir=folder) as own:
+            async with GuardedEngine(**vars(own)).client() as engine:
                 yield engine
     finally:
         os.umask(umask)
@@ -100,7 +101,7 @@ async def stage_yarn_and_dummy_weights_miss():
 async def stage_retrained_adapters_miss():
     only_when_asked()
     folder, given, late = scratch(), adapters.train_adapter(scratch(), 1), adapters.train_adapter(scratch(), 2)
-    flags = *adapters.FLAGS, "--lora-paths", f"given={given}"
+    flags = "--enable-lora", "--lora-paths", f"given={given}"
     load_late = "POST", "/load_lora_adapter", {"lora_name": "late", "lora_path": str(late)}
     async with engine_on(folder, *flags) as engine:
         first = await put_on_disk(engine, "a", lora_path="given")

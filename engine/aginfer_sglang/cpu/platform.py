@@ -16,6 +16,7 @@ _DEFAULTS = {
     "device": "cpu",
     "dtype": "float32",
     "attention_backend": "torch_native",
+    "lora_backend": "torch_native",
     "grammar_backend": "none",
     "sleep_on_idle": True,
     "hicache_io_backend": "direct",
@@ -40,6 +41,7 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
 
 def attach() -> None:
     from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+    from sglang.srt.lora.lora_manager import LoRAManager
     from sglang.srt.mem_cache.pool_host import base, common, mha
     from sglang.srt.server_args import ServerArgs
 
@@ -54,10 +56,22 @@ def attach() -> None:
     for name in ("_run_sdpa_forward_extend", "_run_sdpa_forward_decode"):
         around(TorchNativeAttnBackend, name)(_attend)
 
+    # The adapters' code pins memory without asking the platform.
+    @around(LoRAManager, "__init__")
+    def _(init: Hook, *args: Any, **kwargs: Any) -> None:
+        torch.Tensor.pin_memory = lambda tensor: tensor
+        for name in ("tensor", "zeros"):
+            around(torch, name)(_unpinned)
+        init(*args, **kwargs)
+
     @around(ServerArgs, "add_cli_args")
     def _(add_cli_args: Hook, parser: argparse.ArgumentParser) -> None:
         add_cli_args(parser)
         parser.set_defaults(**_DEFAULTS)
+
+
+def _unpinned(make: Hook, *args: Any, **options: Any) -> Any:
+    return make(*args, **options | {"pin_memory": False})
 
 
 def _attend(attend: Hook, backend: Any, *args: Any, **options: Any) -> Any:
