@@ -1,12 +1,18 @@
+import asyncio
 import hashlib
+from unittest.mock import Mock
 
+import httpx
 import pytest
 from starlette.exceptions import HTTPException
 
 from aginfer.classes_file import Classes
-from aginfer.programs.classes import TrafficClass
+from aginfer.programs.classes import Terms, TrafficClass
+from aginfer.programs.tracker import TooManyPrograms
+from aginfer.proxy.app import App
 from aginfer.proxy.callers import ANONYMOUS, Caller, Callers
 from aginfer.proxy.request import Wishes, read_turn
+from aginfer.proxy.routes import Proxy
 
 
 def digest(key):
@@ -101,3 +107,18 @@ def test_a_tenants_key_never_reaches_the_engine():
 )
 def test_wishes(route, body, wishes):
     assert Wishes.of(read_turn(body, route)) == wishes
+
+
+@pytest.mark.parametrize(("classes", "traffic_class"), [(Classes(), TrafficClass()), (CLASSES, GOLD)])
+def test_the_tracker_is_given_the_turns_terms(classes, traffic_class):
+    loop = Mock(tracker=Mock(programs={}, arrive=Mock(side_effect=TooManyPrograms)))
+    limits = {"max_upload_mib": 1, "upload_timeout_s": 60, "max_held_mib": 1, "max_wait_s": 60, "target_wait_s": 60}
+    proxy = Proxy(Mock(engine_api_key=None, **limits), loop, Mock(), Mock(), None)
+    proxy.set_classes(classes)
+
+    async def ask():
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(App(proxy.routes()))) as client:
+            return await client.post("http://daemon/generate", json={"priority": 100}, headers=bearer("gold"))
+
+    assert asyncio.run(ask()).status_code == 429
+    assert Terms(traffic_class, digest("gold")[:12], 100) in loop.tracker.arrive.call_args.args
