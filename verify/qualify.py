@@ -13,7 +13,7 @@ import pytest
 HARNESSES = (
     *("t01_proxy", "t02_migrations", "t03_hints", "t04_pressure", "t05_gate", "t06_fuzz", "t07_outbound"),
     *("t09_start_up", "t16_guards", "t18_training", "t19_faults", "t21_engines", "t22_clients", "t23_replicas"),
-    *("t24_disk", "t26_stalled_disk", "t27_identity", "t28_http", "t29_keep_alive", "t30_prompts"),
+    *("t24_disk", "t26_stalled_disk", "t27_identity", "t28_http", "t29_keep_alive", "t31_prompts"),
 )
 VERSION_CHECK = "verify/t09_start_up/verify.py::stage_untested_sglang_is_refused"
 

@@ -47,7 +47,7 @@ def start_engine(*flags, model=None, env=None, disk_dir=None):
     port, daemon_port, disk_dir = free_port(), free_port(), disk_dir or scratch()
     options = ["--device", "cpu", "--model", model or random_model(), "--port", port, "--disk-dir", disk_dir]
     options += ["--aginfer-notify-url", f"http://127.0.0.1:{daemon_port}"]
-    flags = "--served-model-name", "default", *flags
+    flags = "--served-model-name", "default", "--enable-response-store", *flags
     command = [*AGINFER, "engine", *options, "--", "--max-total-tokens", HBM_TOKENS, *flags]
     process = Process(command, AUDITS | STALLABLE | (env or {}))
     process.wait_for_url(f"http://127.0.0.1:{port}/ready")

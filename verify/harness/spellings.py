@@ -88,6 +88,14 @@ def alike(text, ids):
         "another API's fields": (messages, request(MESSAGES, messages=[user(text)], extra_key="k", prompt="p")),
         "arguments": (called, _chat_with_call(text, arguments=_unescaped(ARGUMENTS), content="")),
         "tools that are not offered": (plain, _chat(text, tools=offered(READ), tool_choice="none")),
+        "nulls in a tool": (
+            _chat(text, tools=offered({"name": "f"})),
+            _chat(text, tools=offered({"strict": None, "name": "f", "description": None})),
+        ),
+        "a server's tool": (
+            messages,
+            request(MESSAGES, messages=[user(text)], tools=[{"type": "web_search_20250305", "name": "web_search"}]),
+        ),
         "a choice of tools": (called, _chat_with_call(text, tool_choice="auto", parallel_tool_calls=False)),
         "a result's blocks": (_messages_with_call(text, {}), _messages_with_call([block(text)], MARK)),
         "system blocks": (

@@ -12,6 +12,8 @@ from aginfer.proxy.request import RequestFields
 from aginfer.proxy.values import MAX_DECODED_BYTES, is_given, read_value
 
 _ID_LIST = re.compile(rb"\[[\[\s]*\d")
+_SERVER_TOOL = re.compile(r"_\d{8}$")
+"""Anthropic's own tools have dated types, and the engine drops them."""
 # It cannot match within a string, where quotes are escaped.
 _ATTACHMENT = re.compile(rb'("data(?<!\\"data)(?::[^",]*;base64,|"\s*:\s*"))([\w+/=-]{%d,})' % ATTACHMENT_CHARS)
 
@@ -42,6 +44,10 @@ class _Tool(Struct, gc=False):
             "strict": bool(self.strict),
         }
         known = {key: function[key] for key in function if key in ("name", "description", "parameters", "strict")}
+        # The engine writes these two as null when they are left out, and leaves that one out when it is null.
+        known |= {key: known.get(key) for key in ("description", "parameters")}
+        if known.get("strict") is None:
+            known.pop("strict", None)
         deferred = self.defer_loading or function.get("defer_loading")
         return [known, *filter(None, (deferred, self.format, self.tools))]
 
@@ -90,7 +96,8 @@ def _tools(fields: RequestFields) -> bytes:
         return _as_spelled(fields.tools)
     # A template is shown only the tool that a request insists on.
     chosen = choice.called if isinstance(choice, _Tool) else None
-    return b"".join(msgspec.json.encode(tool.definition()) for tool in tools if chosen in (None, tool.called))
+    shown = (tool for tool in tools if chosen in (None, tool.called) and not _SERVER_TOOL.search(tool.type or ""))
+    return b"".join(msgspec.json.encode(tool.definition()) for tool in shown)
 
 
 def _as_spelled(field: bytes | Raw) -> bytes:

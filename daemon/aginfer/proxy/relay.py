@@ -12,6 +12,7 @@ import structlog
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope
 
+from aginfer.proxy.background import Background
 from aginfer.proxy.downstream import Downstream
 from aginfer.proxy.errors import RETRY_SOON
 from aginfer.proxy.headers import encoded, forwarded
@@ -63,6 +64,7 @@ class Relay:
     def __init__(self, upstream: Upstream) -> None:
         self._upstream = upstream
         self._pacer = Pacer()
+        self.background = Background(upstream)
 
     async def forward(self, scope: Scope, body: bytes, client: Downstream, progress: Progress) -> None:
         """Cancelling it closes the connection, which stops the turn."""

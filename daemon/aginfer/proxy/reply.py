@@ -34,6 +34,8 @@ class Reply(Outcome):
     """What a later request to the Responses API may name in place of its history."""
     events: int = 0
     """A stream has about one for each token, which stands in for the usage that it may lack."""
+    is_pending: bool = False
+    """The engine has only taken the request, and works on it in the background."""
 
 
 class _Details(Struct):
@@ -93,7 +95,7 @@ class ReplyReader:
         """In place of `_pending`, for a reply or an event that has outgrown it."""
         self._stop = self._tool = self._response_id = ""
         self._events = 0
-        self._failed = False
+        self._failed = self._is_pending = False
         self._prompts: dict[int | None, tuple[int, int]] = {}
         """Tokens, and those cached. /generate counts each result of a batch apart, and the other APIs give a total."""
         self._outputs: dict[int | None, int] = {}
@@ -136,7 +138,10 @@ class ReplyReader:
         prompt_tokens = sum(tokens for tokens, _ in prompts) or None
         cached_tokens = prompt_tokens and sum(cached for _, cached in prompts)
         output_tokens = sum(outputs) or None
-        return Reply(stop, tool, prompt_tokens, output_tokens, cached_tokens, self._response_id, self._events)
+        is_pending = self._is_pending and not self._streamed
+        return Reply(
+            stop, tool, prompt_tokens, output_tokens, cached_tokens, self._response_id, self._events, is_pending
+        )
 
     def _parse_pending(self) -> None:
         self._parse(self._skimmer.summary() if self._skimmer else bytes(self._pending).removeprefix(b"data:"))
@@ -165,6 +170,8 @@ class ReplyReader:
                 self._count(part.meta_info, (position or 0) if part.index is None else part.index)
             if part.output is not None and isinstance(part.id, str):
                 self._response_id = part.id
+                self._is_pending = part.status in ("queued", "in_progress")
+                self._failed |= part.status in _FAILED_STOPS
             self._failed |= self._stop in _FAILED_STOPS
 
     def _count(self, usage: _Usage, result: int | None) -> None:

@@ -26,6 +26,7 @@ from aginfer.proxy.holding import Holding
 from aginfer.proxy.identity import identify
 from aginfer.proxy.recorder import Recorder
 from aginfer.proxy.relay import Progress, Relay, until_disconnect
+from aginfer.proxy.reply import Reply
 from aginfer.proxy.request import read_fields
 from aginfer.settings import Settings
 from aginfer.telemetry.metrics import Metrics
@@ -122,22 +123,26 @@ class Proxy:
             client.own_headers |= progress.added
             await self._relay.forward(request.scope, body, client, progress)
         finally:
-            self._finish(turn, progress, call)
+            finish = functools.partial(self._finish, turn, call, progress.status)
+            if progress.outcome and progress.outcome.is_pending:
+                self._relay.background.follow(progress.outcome.response_id, request.scope["headers"], finish)
+            else:
+                finish(progress.outcome)
 
-    def _finish(self, turn: Turn, progress: Progress, call: Call) -> None:
+    def _finish(self, turn: Turn, call: Call, status: int | None, outcome: Reply | None) -> None:
         """Nothing here awaits, so it runs to the end even when the client has left."""
-        program, reply = turn.program, call.counted_once(progress.outcome)
+        program, reply = turn.program, call.counted_once(outcome)
         self._loop.finish(turn, reply)
         self._metrics.count_turn(turn, reply)
         self._directory.await_continuation(program, reply)
         if self._recorder and reply:
             self._recorder.add(turn, reply)
-        if progress.status in range(400, 500) and not program.served_turns and not program.turns:
+        if status in range(400, 500) and not program.served_turns and not program.turns:
             # A bad key or body earns neither a name nor a place among the programs.
             program.key_digest = None
             if not program.tokens:
                 self._loop.end_program(program.id)
-        elif call.is_final and progress.status is not None:
+        elif call.is_final and status is not None:
             self._loop.end_program(program.id)
 
     def _arrive(self, call: Call, terms: Terms) -> Turn:
@@ -156,7 +161,11 @@ class Proxy:
             raise HTTPException(404)
         # The limit on a compressed body guards the engine too.
         plain_body(request, body)
-        await self._relay.forward(request.scope, body, client, Progress())
+        progress = Progress()
+        try:
+            await self._relay.forward(request.scope, body, client, progress)
+        finally:
+            self._relay.background.note(progress.outcome)
 
     async def _release(self, exchange: _Exchange) -> None:
         request, caller, body, client = exchange
