@@ -26,7 +26,7 @@ async def busy_stack(*flags, **options):
         async with run_daemon(engine.url, *flags, **options) as daemon:
             await until(lambda: daemon.answers("/ready"), "the two have met")
             body = CHAT | {"program_id": "occupant"}
-            engine.occupant = asyncio.create_task(daemon.post("/v1/chat/completions", json=body))
+            engine.occupant = asyncio.create_task(daemon.post("/v1/chat/completions", json=body, timeout=None))
             await until(lambda: engine.requests, "a turn is in the engine")
             yield daemon, engine
             engine.finish.set()

@@ -16,10 +16,10 @@ _FLAGS = "--max-wait-s", 5
 
 
 class Cable:
-    """Carries the daemon's connections to the engine."""
+    """Carries connections to a port, as the daemon's to the engine."""
 
-    def __init__(self, engine_port):
-        self._engine_port, self._ends = engine_port, set()
+    def __init__(self, engine_port, watch=lambda chunk: None):
+        self._engine_port, self._watch, self._ends = engine_port, watch, set()
 
     async def carry(self, near_reader, near):
         try:
@@ -34,6 +34,7 @@ class Cable:
         with contextlib.suppress(OSError):
             while chunk := await source.read(1 << 16):
                 target.write(chunk)
+                self._watch(chunk)
                 await target.drain()
         target.close()
         self._ends.discard(target)
