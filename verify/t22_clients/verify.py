@@ -21,6 +21,7 @@ from harness.daemons import run_daemon, stack
 from harness.engines import HBM_TOKENS, shared_engine
 from harness.fake_engine import CHAT, fake_engine
 from harness.processes import AGINFER, Process, scratch
+from harness.sdks import sdk_clients
 from harness.stages import main, until
 
 ROUTE = "/v1/chat/completions"
@@ -36,11 +37,7 @@ def said(*texts):
 @contextlib.asynccontextmanager
 async def sdks(server):
     """A function for each API, which takes the messages and the API's other arguments."""
-    url, options = str(server.base_url).rstrip("/"), {"api_key": "key", "max_retries": 0}
-    async with (
-        openai.AsyncOpenAI(base_url=f"{url}/v1", **options) as oai,
-        anthropic.AsyncAnthropic(base_url=url, **options) as ant,
-    ):
+    async with sdk_clients(server) as (oai, ant):
 
         def bound(create, prompt, limit, **defaults):
             common = {"model": "default", limit: 4, "extra_body": {"temperature": 0}} | defaults

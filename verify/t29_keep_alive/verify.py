@@ -21,6 +21,7 @@ from harness.daemons import run_daemon, stack
 from harness.engines import HBM_TOKENS, shared_engine
 from harness.fake_engine import fake_engine
 from harness.holding import busy_stack, hold
+from harness.sdks import sdk_clients
 from harness.stages import main, until
 from harness.wire import check_refusal
 
@@ -69,11 +70,7 @@ def scripted(steps):
 @contextlib.asynccontextmanager
 async def sdk_streams(server):
     """For each API with an SDK, a function that streams a turn through its strictest reader, and returns the text."""
-    url, options = str(server.base_url).rstrip("/"), {"api_key": "key", "max_retries": 0}
-    async with (
-        openai.AsyncOpenAI(base_url=f"{url}/v1", **options) as oai,
-        anthropic.AsyncAnthropic(base_url=url, **options) as ant,
-    ):
+    async with sdk_clients(server) as (oai, ant):
         common = {"model": "default", "extra_body": {"temperature": 0}}
 
         async def chat(text):

@@ -75,18 +75,27 @@ class Downstream:
     @contextlib.contextmanager
     def waiting(self, may_write: bool = True) -> Iterator[None]:
         """For a block that writes nothing. Keep-alives may be written before a reply, or between two of its events."""
-        beating = may_write and self._keep_alive_at and asyncio.create_task(self._beat(self._keep_alive_at))
+        if self._keep_alive_at is None or not may_write:
+            yield
+            return
+        # Most waits end first, and a timer costs far less than a task.
+        beating: asyncio.Handle | asyncio.Task[None]
+
+        def start() -> None:
+            nonlocal beating
+            beating = asyncio.create_task(self._beat())
+
+        beating = asyncio.get_running_loop().call_later(self._keep_alive_at - time.monotonic(), start)
         try:
             yield
         finally:
-            if beating:
-                beating.cancel()
+            beating.cancel()
 
-    async def _beat(self, at: float) -> None:
+    async def _beat(self) -> None:
         while True:
-            await asyncio.sleep(at - time.monotonic())
             if not self._has_begun:
                 await self.begin(200, encoded(self._stream_headers | self.own_headers))
                 self.is_standing_in = True
             await self.write(events.keep_alive(self._request))
-            at = self._keep_alive_at = time.monotonic() + self._keep_alive_every_s
+            self._keep_alive_at = time.monotonic() + self._keep_alive_every_s
+            await asyncio.sleep(self._keep_alive_every_s)

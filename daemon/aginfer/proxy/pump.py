@@ -1,5 +1,6 @@
 """Moves one reply from the engine to its client, and reads it on the way."""
 
+import asyncio
 import re
 from collections.abc import Callable
 
@@ -37,6 +38,10 @@ class Pump:
             return
         if self._is_stream and await self._until_first_token():
             on_first_token()
+        # In a task of its own, each chunk resumes one coroutine and not the handler's whole stack.
+        await asyncio.create_task(self._until_end())
+
+    async def _until_end(self) -> None:
         while chunk := await self._reply.content.readany():
             await self._pass(chunk)
         if self._client.is_standing_in:

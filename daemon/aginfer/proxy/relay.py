@@ -78,8 +78,7 @@ class Relay:
             with contextlib.closing(reply):
                 pump = Pump(reply, client, self._pacer)
                 try:
-                    # In a task of its own, each chunk resumes one coroutine and not the handler's whole stack.
-                    await asyncio.create_task(pump.run(added, progress.on_first_token))
+                    await pump.run(added, progress.on_first_token)
                 finally:
                     progress.outcome = pump.outcome()
         except aiohttp.ClientError as error:
