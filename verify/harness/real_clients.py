@@ -8,7 +8,7 @@ from pathlib import Path
 from harness.processes import Process, scratch
 from harness.scripted import Say
 
-INSTALLED = Path(__file__).parents[1] / "t27_real_clients/node_modules"
+INSTALLED = Path(__file__).parents[1] / "t32_real_clients/node_modules"
 WINDOW_TOKENS = 131072
 
 
