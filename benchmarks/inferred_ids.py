@@ -11,12 +11,13 @@ from statistics import mean
 import click
 
 from aginfer.bench.options import workload_options
-from aginfer.bench.score import Summary, score
+from aginfer.bench.score import score
+from aginfer.bench.summary import Summary
 from aginfer.bench.workload import Workload
 from aginfer.programs.model import Outcome
 from aginfer.programs.tracker import Tracker
 from aginfer.proxy.directory import Directory
-from aginfer.simulator.agents import Agents
+from aginfer.simulator.agents import Agents, Clients
 from aginfer.simulator.clock import Clock
 from aginfer.simulator.command import SYNTHETIC
 from aginfer.simulator.engine import Engine
@@ -40,7 +41,7 @@ class Anonymous(Front):
     def __init__(self, engine: Engine, daemon: Front) -> None:
         super().__init__(engine)
         self._daemon = daemon
-        self._tracker = Tracker(idle_expiry_s=3600, max_programs=10_000)
+        self._tracker = Tracker(idle_expiry_s=3600, max_programs=10_000, target_wait_s=60)
         self._directory = Directory(self._tracker.programs)
         self.agents: dict[str, set[str]] = defaultdict(set)
         """For each inferred program, the agents whose turns it was given."""
@@ -65,7 +66,7 @@ def run_inferred(workload: Workload, setup: Setup) -> tuple[Summary, list[set[st
     clock, window = Clock(), workload.settings.window
     engine = Engine(clock, setup.hardware, POLICIES["aginfer"])
     front = Anonymous(engine, front_for("aginfer", clock, engine, setup))
-    agents = Agents(clock, front, workload, reveal_stops=False)
+    agents = Agents(clock, front, workload, Clients())
     clock.run_until(window.end_s)
     return score(agents.records, window, setup.hardware.idle_costs), list(front.agents.values())
 

@@ -1,39 +1,74 @@
+from aginfer.control.loop import ControlLoop
 from aginfer.policy.policy import Policy
 from aginfer.policy.settings import PolicySettings
 from aginfer.policy.view import EngineView
+from aginfer.programs.classes import PLAIN_TERMS
 from aginfer.programs.model import Outcome
 from aginfer.programs.tracker import Tracker
-from aginfer.protocol import PROTOCOL, EngineState, RankState, TierUsage, Unit
+from aginfer.protocol import PROTOCOL, EngineState, RankState, TierUsage, Unit, Work
+from aginfer.simulator.clock import Clock
 from aginfer.simulator.prompt import BlockPrompt
 
 HBM, DRAM = 10_000, 20_000
+TOKEN_S, PAIR_S = 2e-4, 1e-8
+
+
+def prompt(name, tokens):
+    start = int.from_bytes(name.encode()) << 20
+    return BlockPrompt((range(start, start + tokens),), 1, tokens)
 
 
 class World:
-    """A tracker and a policy, beside an engine whose state is written by hand."""
+    """The control loop in virtual time, beside an engine whose state is written by hand."""
 
     def __init__(self, **settings):
-        self.tracker, self.policy = Tracker(3600, 10_000), Policy(PolicySettings(**{"max_wait_s": 60} | settings))
-        self.units, self.now, self.queued = [], 0.0, 0
-        self.locked_tokens, self.disk_tokens, self.max_stamp = 6000, 0, 0
+        settings = PolicySettings(**settings)
+        self.clock, self.tracker = Clock(), Tracker(3600, 10_000, settings.target_wait_s)
+        self.policy = Policy(settings, self.tracker)
+        self.loop = ControlLoop(self.policy, self.clock, self)
+        self.units, self.entered, self.passes = [], [], []
+        self.locked_tokens, self.disk_tokens, self.max_stamp, self.queued = 6000, 0, 0, 0
         self.disk_read_token_s = self.disk_write_token_s = 0.0
+        self.work = Work()
+        for span in [(0, 1000), (50_000, 51_000)] * 20:
+            self.work = Work(self.work.steps, self.work.tokens, self.work.attended, self.work.seconds)
+            self.work.add([span], 1000 * (TOKEN_S + PAIR_S * sum(span) / 2))
+            self.policy.costs.observe(self.rank())
+        self.decide()
 
-    def arrive(self, name, tokens, start=0):
-        return self.tracker.arrive(name, BlockPrompt((range(start, start + tokens),), 1, tokens), self.now)
+    def on_pass(self, decisions, view, took_s):
+        self.passes.append(decisions)
 
-    def run(self, name, tokens):
-        turn = self.arrive(name, tokens)
-        self.tracker.admit(turn, 0, self.now)
-        self.tracker.first_token(turn, self.now)
+    def on_admission(self, admission):
+        self.entered.append((admission.turn.program.id, admission.grounds))
+
+    def arrive(self, name, tokens, text=None, terms=PLAIN_TERMS):
+        """Prompts with the same `text` extend one another. By default it is the program's own."""
+        return self.tracker.arrive(name, prompt(text or name, tokens), self.clock.now, terms)
+
+    def send(self, *args, **kwargs):
+        if self.has_changed:
+            self.decide()
+        turn = self.arrive(*args, **kwargs)
+        self.loop.submit(turn, lambda verdict: None)
         return turn
 
-    def serve(self, name, tokens, tier="dram", cached=None):
-        self.tracker.finish(self.run(name, tokens), Outcome(), self.now)
-        if tier:
-            self.units.append(Unit(name, None, cached or tokens, (tier,), (name,), False))
-        self.now += 0.01
+    def run(self, *args, **kwargs):
+        """A turn that is in the engine, whatever the gate would have said."""
+        turn = self.arrive(*args, **kwargs)
+        turn.repeated_tokens = turn.prompt_tokens
+        self.tracker.admit(turn, turn.prompt_tokens, self.clock.now)
+        self.has_changed = True
+        return turn
 
-    def view(self):
+    def serve(self, name, tokens, tier="dram", cached=None, **kwargs):
+        turn = self.run(name, tokens, **kwargs)
+        self.tracker.finish(turn, Outcome(), self.clock.now)
+        if tier:
+            self.units.append(Unit(turn.context.owner, None, cached or tokens, (tier,), (turn.context.owner,), False))
+        self.clock.now += 0.01
+
+    def rank(self):
         def usage(tier, capacity, locked=0):
             return TierUsage(capacity, sum(unit.tokens for unit in self.units if tier in unit.tiers), locked, 0)
 
@@ -41,17 +76,33 @@ class World:
         if self.disk_tokens:
             tiers["disk"] = usage("disk", self.disk_tokens)
         paces = {"disk_read_token_s": self.disk_read_token_s, "disk_write_token_s": self.disk_write_token_s}
-        ranks = [RankState(0, 1, self.queued, tiers, self.units, **paces)]
-        return EngineView(EngineState(PROTOCOL, "epoch", 1, 1, self.max_stamp, [], ranks), self.now)
+        return RankState(0, 1, self.queued, tiers, self.units, **paces, prefill=self.work)
 
-    def decide(self):
-        return self.policy.decide(self.view(), self.tracker, self.tracker.take_ended(), self.now)
+    def ranks(self):
+        return [self.rank()]
 
-    def admitted(self):
-        return [(entry.turn.program.id, entry.grounds) for entry in self.decide().gate.admissions]
+    def decide(self, at=None):
+        """Reads the state and makes a pass, at that time or now."""
+        self.clock.now = self.clock.now if at is None else at
+        self.has_changed = False
+        self.clock._events.clear()
+        self.loop._next_pass_at = float("inf")
+        state = EngineState(PROTOCOL, "epoch", 1, 1, self.max_stamp, [], self.ranks())
+        self.loop.on_view(EngineView(state, self.clock.now))
+        self.clock.run_until(self.clock.now)
+        return self.passes[-1]
 
-    def values(self):
-        return {hint.program: hint.value for hint in self.decide().hints}
+    def admitted(self, at=None):
+        """Who has entered since the last call, after a pass."""
+        self.decide(at)
+        entered, self.entered = self.entered, []
+        return entered
 
-    def moves(self):
-        return [(move.hash, move.add_tiers, move.remove_tiers) for move in self.decide().migrations]
+    def obstacles(self):
+        return {turn.program.id: self.policy.obstacle(turn) for turn in self.tracker.held}
+
+    def values(self, at=None):
+        return {hint.program: hint.value for hint in self.decide(at).hints}
+
+    def moves(self, at=None):
+        return [(move.hash, move.add_tiers, move.remove_tiers) for move in self.decide(at).migrations]

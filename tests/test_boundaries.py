@@ -20,7 +20,7 @@ print(len(names), *sorted({"torch", "sglang", "aginfer_sglang"} & sys.modules.ke
     assert int(count) > 40 and heavy == []
 
 
-def test_the_engine_imports_only_the_protocol_from_the_daemon():
+def test_the_engine_imports_only_the_protocol_and_its_own_rules_from_the_daemon():
     imported = set()
     for path in (ROOT / "engine").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
@@ -28,7 +28,7 @@ def test_the_engine_imports_only_the_protocol_from_the_daemon():
                 imported.add(node.module)
             elif isinstance(node, ast.Import):
                 imported.update(alias.name for alias in node.names)
-    assert {name for name in imported if name.split(".")[0] == "aginfer"} == {"aginfer.protocol"}
+    assert {name for name in imported if name.split(".")[0] == "aginfer"} == {"aginfer.protocol", "aginfer.rules"}
 
 
 def test_the_plugin_does_nothing_unless_switched_on():

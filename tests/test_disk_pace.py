@@ -1,6 +1,6 @@
 import pytest
 
-from aginfer.protocol import DiskPace
+from aginfer.rules import DiskPace
 
 
 def measured(*transfers):

@@ -1,11 +1,11 @@
 import pytest
 
-from aginfer_sglang.rank.pacer import Pacer
+from aginfer.rules import DecodePacer
 
 
 def decode_steps(batches, *, left_some_out=False, has_disk=False, is_copying=False):
     """Those that follow a prefill, given the size of the decoding batch at each."""
-    pacer = Pacer()
+    pacer = DecodePacer()
     pacer.on_prefill(left_some_out=left_some_out, has_disk=has_disk)
     return [pacer.defers(size, is_copying=is_copying) for size in batches].index(False)
 

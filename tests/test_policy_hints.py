@@ -1,26 +1,29 @@
-from aginfer.policy.ranking import HELD_VALUE, IN_ENGINE_VALUE
+from aginfer.policy.ranking import IN_ENGINE_VALUE, NEXT_VALUE
 from aginfer.protocol import Mark
 
 
 def test_the_ranking(full):
-    full.serve("long idle", 2000)
-    full.now = 50
-    full.serve("idle small", 2000)
-    full.serve("idle large", 9000)
+    full.serve("long-idle", 2000)
+    full.clock.now = 1000
+    full.serve("idle-small", 2000)
+    full.serve("idle-large", 9000)
     full.serve("evicted", 2000, tier=None)
-    full.arrive("held", 5000)
-    full.run("running small", 1000)
+    full.serve("in-line", 2000, cached=1000)
+    full.serve("next", 2000)
+    full.queued = 1
+    for name in ("in-line", "next"):
+        full.arrive(name, 2100)
+    full.run("running-small", 1000)
     values = full.values()
-    assert sorted(values, key=values.get) == ["long idle", "idle small", "idle large", "held", "running small", "busy"]
-    assert values["held"] == HELD_VALUE and values["running small"] >= IN_ENGINE_VALUE
+    assert sorted(values, key=values.get)[:2] == ["long-idle", "in-line"]
+    assert {"idle-small", "idle-large"} == set(sorted(values, key=values.get)[2:4])
+    assert sorted(values, key=values.get)[4:] == ["next", "running-small", "busy"]
+    assert NEXT_VALUE <= values["next"] < IN_ENGINE_VALUE <= values["running-small"]
+    assert full.passes[-1].marks == [Mark("next", "paused")]
 
 
 def test_hints_are_renewed_but_not_repeated(full):
-    assert list(full.values()) == ["busy"]
-    full.now = 9
-    assert full.values() == {}
-    full.now = 11
-    assert list(full.values()) == ["busy"]
+    assert [list(full.values(at)) for at in (0, 9, 11)] == [["busy"], [], ["busy"]]
 
 
 def test_stamps_continue_above_the_engines(full):
@@ -28,16 +31,31 @@ def test_stamps_continue_above_the_engines(full):
     assert [hint.stamp for hint in full.decide().hints] == [701]
 
 
-def test_an_end_is_passed_on(full):
-    full.serve("a", 100)
-    full.tracker.end("a", full.now)
-    assert full.decide().marks == [Mark("a", "ended")]
+def test_an_end_is_passed_on_for_every_context(full):
+    full.serve("a", 5000)
+    full.serve("a", 500, text="title")
+    full.tracker.end("a", full.clock.now)
+    assert full.decide().marks == [Mark("a", "ended"), Mark("a 1", "ended")]
+
+
+def test_one_shot_requests_lose_their_worth_and_agents_keep_theirs(full):
+    for _ in range(5):
+        full.serve("agent", 2000, tier=None)
+        full.clock.now += 5
+    for number in range(120):
+        full.serve(f"once{number}", 2000)
+        full.decide(full.clock.now + 0.25)
+    full.serve("agent", 2000)
+    values = full.values(full.clock.now + 4)
+    assert values["agent"] > 5 * values["once119"]
+    full.decide(full.clock.now + 61)
+    assert set(full.tracker.programs) == {"busy", "agent"}
 
 
 def test_blind_the_gate_opens_and_only_traffic_makes_hints(full):
     full.serve("idle", 5000)
-    full.arrive("cold", 5000)
-    decisions = full.policy.decide(None, full.tracker, [], full.now)
-    assert [entry.grounds for entry in decisions.gate.admissions] == ["open"]
+    full.send("cold", 5000)
+    decisions = full.policy.decide(None, full.clock.now)
+    assert full.entered == [("cold", "open")]
     assert {hint.program for hint in decisions.hints} == {"busy", "cold"}
     assert decisions.marks == decisions.migrations == []

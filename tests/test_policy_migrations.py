@@ -4,9 +4,11 @@ from policy_world import DRAM, World
 
 def in_hbm(count):
     world = World()
+    # Unfitted, the longest pause is worth the least.
+    world.tracker.review = lambda now: None
     for number in range(count):
         world.serve(f"p{number}", 1000, "hbm")
-        world.now += 30
+        world.clock.now += 30
     return world
 
 
@@ -19,8 +21,7 @@ def test_migrations_spare_running_programs_and_go_leaf_first():
     world = in_hbm(9)
     world.run("p0", 1000)
     world.units.append(Unit("p1 tail", "p1", 1000, ("hbm",), ("p1",), False))
-    world.now = 10_000
-    world.tracker.programs["p1"].rewrites = 9
+    world.clock.now += 1
     assert [name for name, _, _ in world.moves()] == ["p1 tail", "p1"]
 
 
@@ -32,5 +33,6 @@ def test_live_kv_is_not_dropped_to_make_room_below():
 
 def test_one_reading_gets_one_plan():
     world = in_hbm(10)
-    view = world.view()
-    assert [len(world.policy.decide(view, world.tracker, [], world.now).migrations) for _ in range(2)] == [2, 0]
+    assert len(world.moves()) == 2
+    world.clock.run_until(world.clock.now + 0.5)
+    assert len(world.passes) == 3 and world.passes[-1].migrations == []

@@ -71,7 +71,7 @@ def test_an_id_can_be_read_back_so_no_two_share_a_form(name):
 
 class Desk:
     def __init__(self):
-        self.tracker = Tracker(3600, 1000)
+        self.tracker = Tracker(3600, 1000, 60)
         self.directory = Directory(self.tracker.programs)
 
     def look_up(self, texts=(), name=None, key="k", **body):
@@ -167,7 +167,7 @@ def test_a_previous_response_under_another_salt_or_instructions_repeats_nothing(
         earlier = desk.tracker.programs["p"].prompt
         later = desk.look_up(name="p", input="more " * 300, previous_response_id="r", **change).prompt
         assert later.repeats(earlier) == pytest.approx(earlier.tokens * repeats, abs=1)
-        desk.tracker.programs["p"].prompt = later
+        desk.tracker.programs["p"].main.prompt = later
 
 
 @pytest.mark.parametrize("apart", [{"cache_salt": "s"}, {"lora_path": "a"}, {"model": "default:a"}])

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from aginfer.errors import DeploymentError
-from aginfer.programs.model import Program, Turn
+from aginfer.programs.tracker import Tracker
 from aginfer.proxy import recorder
 from aginfer.proxy.fingerprint import Fingerprint
 from aginfer.proxy.recorder import Recorder
@@ -22,7 +22,7 @@ SYSTEM = b"a private system prompt ".ljust(4096)
 
 
 def served(name, prompt):
-    turn = Turn(Program(name, 0), Fingerprint(prompt), time.monotonic(), len(prompt) // 4, 0)
+    turn = Tracker(3600, 1, 60).arrive(name, Fingerprint(prompt), time.monotonic())
     return turn, Reply("tool", "grep", len(prompt) // 4, 9)
 
 

@@ -1,11 +1,10 @@
 import pytest
 
-from aginfer.programs.prefill import PrefillCost
 from aginfer.programs.returns import ReturnTimes
 
 
 def taught(pauses, ongoing=()):
-    times = ReturnTimes()
+    times = ReturnTimes(64)
     for kind, idle_s, returned, count in pauses:
         for _ in range(count):
             times.observe(kind, idle_s, returned=returned)
@@ -14,7 +13,7 @@ def taught(pauses, ongoing=()):
 
 
 def test_with_no_data_a_longer_pause_is_worth_less():
-    rates = [ReturnTimes().hit_rate_per_s(None, idle_s) for idle_s in (1, 10, 100, 1000)]
+    rates = [ReturnTimes(64).hit_rate_per_s(None, idle_s) for idle_s in (1, 10, 100, 1000)]
     assert rates == sorted(set(rates), reverse=True) and rates[-1] > 0
 
 
@@ -49,27 +48,3 @@ def test_old_habits_fade():
 def test_the_least_recent_kind_is_forgotten():
     times = taught([("old", 0.2, True, 50), *((f"tool{number}", 30, True, 5) for number in range(64))])
     assert times.hit_rate_per_s("old", 0) == times.hit_rate_per_s("never seen", 0)
-
-
-@pytest.mark.parametrize(("token_s", "square_s"), [(1e-4, 5e-10), (1e-5, 4e-9)])
-def test_both_terms_of_prefill_are_learned(token_s, square_s):
-    cost = PrefillCost()
-    for tokens in [2000, 5000, 20_000, 60_000] * 20:
-        cost.observe(0, tokens, token_s * tokens + square_s * tokens**2, was_queued=False)
-    for tokens in (8000, 50_000):
-        assert cost.seconds(0, tokens) == pytest.approx(token_s * tokens + square_s * tokens**2, rel=0.25)
-    assert (cost.cost_per_token(13_000) > 2) == (square_s * 13_000 > token_s)
-
-
-def test_hits_and_queued_turns_say_nothing_of_prefill():
-    cost = PrefillCost()
-    cost.observe(9900, 10_000, 50, was_queued=False)
-    cost.observe(0, 10_000, 50, was_queued=True)
-    assert cost.seconds(0, 10_000) == PrefillCost().seconds(0, 10_000) and cost.queued_hit_s == 0
-
-
-def test_queued_hits_teach_the_pace_of_the_queue():
-    cost = PrefillCost()
-    for _ in range(200):
-        cost.observe(9900, 10_000, 0.2, was_queued=True)
-    assert cost.queued_hit_s == pytest.approx(0.2, rel=0.01)

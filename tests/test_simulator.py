@@ -9,7 +9,7 @@ from aginfer.bench.settings import STANDARD
 from aginfer.bench.workload import Workload
 from aginfer.protocol import Hint, Migration
 from aginfer.simulator import run as runs
-from aginfer.simulator.agents import Agents
+from aginfer.simulator.agents import Agents, Clients
 from aginfer.simulator.clock import Clock
 from aginfer.simulator.command import SYNTHETIC, simulate
 from aginfer.simulator.engine import Engine, EngineFlags
@@ -67,7 +67,7 @@ def test_the_default_costs_are_near_those_measured(tokens, miss_s, hit_s):
 def test_prefill_stalls_decode():
     rig = Rig(Hardware())
     decoding = rig.send("a", 64, 1000)
-    rig.clock.after(1, lambda: rig.send("b", 30_000))
+    rig.clock.call_later(1, lambda: rig.send("b", 30_000))
     rig.settle()
     assert decoding.stall_s == pytest.approx(Hardware().idle_costs.prefill_s(30_000, 0), rel=0.05)
 
@@ -146,7 +146,7 @@ def test_a_paced_prefill_stalls_decode_for_one_chunk():
     rig = Rig(Hardware(), paced=True)
     rig.engine.plugin.put_hints([Hint("a", 1.0, 1, 60)])
     decoding = rig.send("a", 64, 1000)
-    rig.clock.after(1, lambda: rig.send("b", 4 * 8192))
+    rig.clock.call_later(1, lambda: rig.send("b", 4 * 8192))
     rig.settle()
     assert decoding.stall_s == pytest.approx(Hardware().idle_costs.prefill_s(4 * 8192, 3 * 8192), rel=0.1)
 
@@ -181,7 +181,7 @@ def test_every_token_is_accounted_for_under_overload(policy, disk_tokens):
     clock, setup = Clock(), runs.Setup(hardware=hardware)
     engine = Engine(clock, setup.hardware, runs.POLICIES[policy])
     workload = Workload(synthetic_trace(0, 6000, 8), replace(SYNTHETIC, programs=20, ramp_s=2))
-    agents = Agents(clock, runs.front_for(policy, clock, engine, setup), workload, reveal_stops=True)
+    agents = Agents(clock, runs.front_for(policy, clock, engine, setup), workload, Clients(reveal_stops=True))
     cache = engine.cache
     for now in range(1, 80):
         clock.run_until(now)
@@ -223,7 +223,9 @@ def test_a_parent_waits_for_its_subagents(tmp_path):
     program = {"block_size": 64, "requests": [call, {"type": "subagent", "requests": [call, call]}, call]}
     (trace := tmp_path / "agents.json").write_text(json.dumps(program))
     settings = replace(STANDARD, programs=1, subagents=True, warmup_s=0, window_s=20)
-    records = runs.replay("oracle", Workload(load_trace([trace]), settings), runs.Setup(reveal_stops=True))
+    records = runs.replay(
+        "oracle", Workload(load_trace([trace]), settings), runs.Setup(clients=Clients(reveal_stops=True))
+    )
     family = [record for record in records if record.program.startswith("s0-p1")][:4]
     assert [record.program for record in family] == ["s0-p1", "s0-p1-sub0", "s0-p1-sub0", "s0-p1"]
     assert family[3].sent_s >= family[2].done_s

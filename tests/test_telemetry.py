@@ -9,6 +9,7 @@ from aginfer.page.overview import overview
 from aginfer.policy.view import EngineView
 from aginfer.programs.tracker import Tracker
 from aginfer.protocol import EngineState, RankState, TierUsage, Unit
+from aginfer.simulator.prompt import BlockPrompt
 
 
 class CountingQueue:
@@ -43,9 +44,9 @@ def test_each_summary_covers_its_own_window_and_the_last_is_not_lost():
 
 
 def test_overview_is_bounded_puts_held_first_and_sums_ranks():
-    tracker = Tracker(3600, 1000)
+    tracker = Tracker(3600, 1000, 60)
     tracker.reconcile({f"idle-{number}": 96 for number in range(500)}, now=0)
-    prompt = SimpleNamespace(tokens=96, exact=True)
+    prompt = BlockPrompt((), 1, 96)
     tracker.admit(tracker.arrive("running", prompt, now=1), 96, now=1)
     tracker.arrive("held", prompt, now=2)
     tiers = {"hbm": TierUsage(100, 60, 10, 20), "dram": TierUsage(200, 0, 0, 0)}
@@ -55,8 +56,9 @@ def test_overview_is_bounded_puts_held_first_and_sums_ranks():
     ]
     ranks = [RankState(0, 0, 0, tiers, units, 9, {"hbm": 4}), RankState(1, 0, 0, tiers, [], 1)]
     view = EngineView(EngineState(1, "e", 16, 1, 0, [], ranks), read_at=5)
+    policy = SimpleNamespace(obstacle=lambda turn: "no_room")
 
-    reading = overview(SimpleNamespace(tracker=tracker, mode="active", obstacle="no_room"), view, now=5)
+    reading = overview(SimpleNamespace(tracker=tracker, mode="active", view=view, policy=policy), now=5)
 
     held, running, *idle = reading["programs"]
     assert (held["id"], held["held_s"], held["kv_tokens"]) == ("held", 3, {"hbm": 32, "disk": 64})

@@ -18,19 +18,17 @@ def serve(tracker, name, sent, now=0.0, outcome=None):
 
 @pytest.fixture
 def tracker():
-    return Tracker(idle_expiry_s=100, max_programs=3)
+    return Tracker(idle_expiry_s=100, max_programs=3, target_wait_s=60)
 
 
 def test_a_turn_takes_its_program_through_each_state(tracker):
     turn = tracker.arrive("a", prompt(500), 0)
-    assert (turn.program.state, list(tracker.held), list(tracker.open_programs)) == ("paused", [turn], ["a"])
-    tracker.admit(turn, 500, 1)
-    assert (turn.program.state, list(tracker.prefilling), len(tracker.in_engine)) == ("reasoning", [turn], 1)
-    tracker.first_token(turn, 2)
-    assert not tracker.prefilling
+    assert (turn.program.state, list(tracker.held)) == ("paused", [turn])
+    tracker.admit(turn, 0, 1)
+    assert (turn.program.state, list(tracker.in_engine)) == ("reasoning", [turn])
     tracker.finish(turn, Outcome("tool_calls", "read"), 3)
-    assert (turn.program.state, turn.program.ending, turn.program.tokens) == ("acting", "first/tool_calls/read", 500)
-    assert not (tracker.held or tracker.open_programs or tracker.in_engine)
+    assert (turn.program.state, turn.context.pause, turn.program.tokens) == ("acting", "first/tool_calls/read", 500)
+    assert not (tracker.held or tracker.in_engine)
 
 
 def test_a_client_that_leaves_the_gate_changes_nothing(tracker):
@@ -43,7 +41,7 @@ def test_a_program_is_open_until_its_last_turn_finishes(tracker):
     first, second = tracker.arrive("a", prompt(5), 0), tracker.arrive("a", prompt(5), 0)
     tracker.end("a", 1)
     tracker.finish(first, None, 2)
-    assert list(tracker.open_programs) == ["a"] and tracker.take_ended() == []
+    assert list(tracker.programs) == ["a"] and tracker.take_ended() == []
     tracker.finish(second, None, 3)
     assert not tracker.programs and tracker.take_ended() == ["a"] and tracker.take_ended() == []
 
@@ -54,13 +52,51 @@ def test_guessed_counts_are_scaled_by_what_the_engine_reported(tracker):
     assert (turn.prompt_tokens, turn.repeated_tokens) == (1200, 1000)
 
 
-def test_repeated_rewrites_devalue_a_program_until_it_continues(tracker):
-    steady = serve(tracker, "steady", prompt(500))
+def test_rewrites_are_counted_until_a_turn_continues(tracker):
     for start in (0, 1000, 2000):
         program = serve(tracker, "a", prompt(500, start))
-    assert program.rewrites == 2
-    assert tracker.return_rate_per_s(program, 1) == tracker.return_rate_per_s(steady, 1) / 16
+    assert program.rewrites == 2 and [context.pause for context in program.contexts[1:]] == ["superseded"] * 2
     assert serve(tracker, "a", prompt(600, 2000)).rewrites == 0
+
+
+@pytest.mark.parametrize("title_first", [False, True])
+def test_a_side_call_is_no_rewrite_and_never_the_main_context(tracker, title_first):
+    calls = [prompt(30_000), prompt(500, 90_000)]
+    for sent in calls[::-1] if title_first else calls:
+        program = serve(tracker, "a", sent)
+    assert (program.tokens, program.rewrites, len(program.contexts)) == (30_000, 0, 2)
+    assert tracker.arrive("a", prompt(30_100), 1).repeated_tokens == 30_000
+
+
+def test_a_parallel_call_of_the_same_size_is_a_side_context(tracker):
+    serve(tracker, "a", prompt(5000))
+    tracker.arrive("a", prompt(5100), 1)
+    program = serve(tracker, "a", prompt(5000, 90_000), 1)
+    assert (program.main.owner, program.rewrites) == ("a", 0)
+
+
+def test_a_compacted_history_becomes_the_main_context_once_it_goes_on(tracker):
+    serve(tracker, "a", prompt(30_000), 0)
+    assert serve(tracker, "a", prompt(5000), 1).tokens == 30_000
+    assert serve(tracker, "a", prompt(5100), 2).tokens == 5100
+
+
+def test_only_the_latest_side_contexts_are_kept(tracker):
+    serve(tracker, "a", prompt(30_000))
+    for number in range(1, 11):
+        program = serve(tracker, "a", prompt(500, number * 90_000), number)
+    assert [context.owner for context in program.contexts] == ["a", "a 8", "a 9", "a 10"] == list(tracker.contexts)
+    assert tracker.take_ended() == [f"a {number}" for number in range(1, 8)]
+
+
+def test_an_engine_that_keeps_missing_what_only_grows_is_believed_until_it_hits(tracker):
+    def reuse_after(cached_tokens):
+        turn = tracker.arrive("a", prompt(5000), 0)
+        tracker.admit(turn, turn.repeated_tokens, 0)
+        tracker.finish(turn, Outcome(cached_tokens=cached_tokens), 0)
+        return turn.context.reuse
+
+    assert [reuse_after(tokens) for tokens in (0, 0, 0, 500, 500, 4990)] == [1, 1, 1, 1, 0.1, 1]
 
 
 def test_waiting_on_a_subagent_is_its_own_kind_of_pause(tracker):
@@ -69,7 +105,7 @@ def test_waiting_on_a_subagent_is_its_own_kind_of_pause(tracker):
     turn.program.parent = "parent"
     tracker.admit(turn, 100, 1)
     tracker.finish(turn, Outcome(), 2)
-    assert parent.ending == "subagent"
+    assert parent.main.pause == "subagent"
 
 
 def test_idle_programs_expire_and_open_ones_do_not(tracker):
@@ -95,6 +131,11 @@ def test_an_owner_known_only_to_the_engine_is_adopted_as_warm(tracker):
     assert tracker.arrive("a", prompt(500), 1).repeated_tokens == 400
 
 
+def test_an_adopted_program_keeps_its_contexts_apart(tracker):
+    tracker.reconcile({"a": 400, "a 1": 9000}, 0)
+    assert tracker.arrive("a", prompt(9100), 1).context.owner == "a 1" == tracker.programs["a"].main.owner
+
+
 def test_an_end_that_the_engine_missed_is_repeated(tracker):
     serve(tracker, "a", prompt(5))
     tracker.end("a", 0)
@@ -108,29 +149,4 @@ def test_an_end_that_the_engine_missed_is_repeated(tracker):
 def test_recently_finished_programs_are_found_newest_first(tracker):
     for now, name in enumerate("abc"):
         serve(tracker, name, prompt(5), now)
-    assert [program.id for program in tracker.idle_from(1)] == ["c", "b"]
-
-
-def test_a_queued_turn_is_timed_from_the_first_token_before_it(tracker):
-    first, second = (tracker.arrive(name, prompt(500), 0) for name in "ab")
-    for turn in (first, second):
-        tracker.admit(turn, 500, 1)
-    tracker.first_token(first, 4)
-    tracker.first_token(second, 6)
-    assert [(turn.at_head_s, turn.was_queued) for turn in (first, second)] == [(3, False), (2, True)]
-
-
-def test_traffic_is_one_shot_until_a_program_continues(tracker):
-    for number in range(130):
-        program = serve(tracker, f"p{number}", prompt(5))
-    assert tracker.is_one_shot and tracker.return_rate_per_s(program, 1) == 0
-    serve(tracker, program.id, prompt(9))
-    assert not tracker.is_one_shot
-
-
-def test_one_shot_programs_expire_early():
-    tracker = Tracker(idle_expiry_s=3600, max_programs=1000)
-    for name in ("agent", "agent", *(f"p{number}" for number in range(130))):
-        serve(tracker, name, prompt(5))
-    tracker.review(61)
-    assert list(tracker.programs) == ["agent"]
+    assert [context.owner for context in tracker.idle_from(1)] == ["c", "b"]

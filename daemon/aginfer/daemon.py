@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import structlog
@@ -18,7 +19,7 @@ from aginfer.admin.health import Health
 from aginfer.admin.routes import ControlRoutes
 from aginfer.classes_file import read_classes
 from aginfer.control.client import control_client
-from aginfer.control.loop import ControlLoop
+from aginfer.control.driver import Driver
 from aginfer.control.reader import StateReader
 from aginfer.errors import DeploymentError
 from aginfer.launch.host import listen
@@ -85,18 +86,19 @@ class _Daemon:
         self._reader = StateReader(self._client, metrics)
         self._queue = IntentQueue(settings.migrate_freshness_ms / 1000)
         self._sender = Sender(self._queue, self._client, metrics, self._reader.wake)
-        self._health = Health(settings, self._reader, self._queue, self._sender)
-        tracker = Tracker(settings.program_idle_s, settings.max_programs)
-        policy = Policy(PolicySettings(settings.max_wait_s, thresholds))
-        self._loop = ControlLoop(tracker, policy, self._reader, self._queue, self._sender, metrics)
+        tracker = Tracker(settings.program_idle_s, settings.max_programs, settings.target_wait_s)
+        policy = Policy(PolicySettings(settings.target_wait_s, settings.max_wait_s, thresholds), tracker)
+        self._driver = Driver(policy, self._queue, self._sender, metrics)
+        self._loop = self._driver.loop
+        self._health = Health(settings, self._loop, self._queue, self._sender)
         self._loop.mode = settings.mode
         self._recorder = Recorder(settings.record, metrics) if settings.record else None
         self._proxy = Proxy(settings, self._loop, Relay(upstream), metrics, self._recorder)
         if settings.classes:
             self._proxy.set_classes(read_classes(settings.classes))
-        metrics.registry.register(Gauges(self._loop, self._reader, self._queue, self._sender))
+        metrics.registry.register(Gauges(self._loop, self._queue, self._sender))
 
-        control = ControlRoutes(settings.token, self._loop, self._reader, self._health, metrics, self._proxy.uploads)
+        control = ControlRoutes(settings.token, self._driver, self._reader, self._health, metrics, self._proxy.uploads)
         config = uvicorn.Config(
             App([*self._proxy.routes(), *control.routes(), *page_routes()]),
             http=ClientConnection,
@@ -127,8 +129,10 @@ class _Daemon:
     async def _serve(self, listener: socket.socket) -> None:
         log.info("daemon_started", host=self._settings.host, port=self._settings.port, mode=self._settings.mode)
         async with self._client:
-            reading = self._reader.run(self._loop.on_view, lambda error: self._sender.count_failure("state", error))
-            jobs = [reading, self._loop.run(), self._sender.run(), self._fuse(), log_summaries(self._queue)]
+            reading = self._reader.run(
+                self._loop, self._driver.on_contact, partial(self._sender.count_failure, "state")
+            )
+            jobs = [reading, self._driver.run(), self._sender.run(), self._fuse(), log_summaries(self._queue)]
             if self._settings.classes:
                 jobs.append(self._reload_classes(self._settings.classes))
             if os.environ.get("NOTIFY_SOCKET"):

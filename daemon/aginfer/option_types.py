@@ -18,6 +18,7 @@ class FiniteRange(click.FloatRange):
 
 
 SECONDS = FiniteRange(min=0)
+TARGET_WAIT = FiniteRange(min=0.1, max=1e6)
 
 
 def http_url(text: str) -> str:

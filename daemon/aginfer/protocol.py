@@ -1,11 +1,12 @@
-"""The wire types between daemon and engine. This is all that the engine may import from the daemon."""
+"""The wire types between daemon and engine. The engine imports nothing else of the daemon's but `rules`."""
 
 import hmac
 import ipaddress
 import math
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 PROTOCOL = 1
 SGLANG_VERSION = "1.0.1"
@@ -14,6 +15,8 @@ TOKEN_HEADER = "x-aginfer-token"
 EXIT_CONFIG = 78
 """The exit status for a fault that no restart can cure (EX_CONFIG in sysexits.h)."""
 
+SIDE_MARK = " "
+"""The engine knows a program's further contexts by its id, this and a number. No id contains it."""
 PAUSE_TTL_S = 30.0
 """How long the engine honours a `paused` mark that nobody renews."""
 
@@ -53,6 +56,24 @@ class Unit(Struct):
     locked: bool
 
 
+class Work(Struct):
+    """Totals over the engine's steps of one kind, since it started."""
+
+    steps: int = 0
+    tokens: int = 0
+    attended: int = 0
+    """Pairs of a computed token and one that it attends to."""
+    seconds: float = 0.0
+
+    def add(self, spans: Iterable[tuple[int, int]], seconds: float, steps: int = 1) -> None:
+        """Each span is the tokens of one request before and after."""
+        self.steps += steps
+        self.seconds += seconds
+        for start, end in spans:
+            self.tokens += end - start
+            self.attended += (end * end - start * start) // 2
+
+
 class RankState(Struct):
     """One data-parallel rank. Units come parents first, and a request is `queued` until its prefill ends."""
 
@@ -68,38 +89,8 @@ class RankState(Struct):
     disk_read_token_s: float = 0.0
     disk_write_token_s: float = 0.0
     """What recent reads and writes took, or 0 if there were too few."""
-
-
-class DiskPace:
-    """How a rank's two figures for its disk are measured, by the plugin and the simulator alike."""
-
-    _LEAST_PAGES = 16
-    """Fewer would measure the fixed cost of a call, and the engine writes a page or two after every turn."""
-    _HALF_LIFE_TOKENS = 100_000
-    _HALF_LIFE_S = 60.0
-    """With no transfers the figure fades, or one slow spell would keep the daemon from ever trying the disk again."""
-    _FORGET_S = 300.0
-    """By then it has faded so far that it would pass for a fast disk's."""
-
-    def __init__(self) -> None:
-        self._recent_s = self._recent_tokens = self._ended_at = 0.0
-
-    def observe(self, tokens: int, pages: int, asked_at: float, now: float) -> None:
-        if pages < self._LEAST_PAGES:
-            return
-        # Transfers take turns, so the time spent behind the one before does not count.
-        started_at = max(asked_at, self._ended_at)
-        weight = math.pow(0.5, tokens / self._HALF_LIFE_TOKENS + (started_at - self._ended_at) / self._HALF_LIFE_S)
-        self._recent_s = self._recent_s * weight + now - started_at
-        self._recent_tokens = self._recent_tokens * weight + tokens
-        self._ended_at = now
-
-    def token_s(self, now: float) -> float:
-        """0 means unknown."""
-        age_s = now - self._ended_at
-        if not self._recent_tokens or age_s > self._FORGET_S:
-            return 0.0
-        return self._recent_s / self._recent_tokens * math.pow(0.5, age_s / self._HALF_LIFE_S)
+    prefill: Work = field(default_factory=Work)
+    decode: Work = field(default_factory=Work)
 
 
 class EngineState(Struct):
@@ -196,6 +187,10 @@ class ApplyFailedEvent(Struct, tag_field="kind", tag="apply_failed"):
 
 
 Event = ThresholdEvent | ApplyFailedEvent
+
+
+def program_of_owner(owner: str) -> str:
+    return owner.partition(SIDE_MARK)[0]
 
 
 def control_denial(token: str | None, offered: str | None, peer: str | None) -> str | None:

@@ -13,7 +13,8 @@ class Settings:
     host: str
     port: int
     mode: Mode
-    max_wait_s: float
+    target_wait_s: float
+    max_wait_s: float | None
     program_idle_s: float
     theta_lo: float
     theta_hi: float

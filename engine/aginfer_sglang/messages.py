@@ -4,22 +4,16 @@ Tensor-parallel ranks must act alike at the same step, so nothing on their side 
 HTTP process, which sends the result.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import Struct, structs
 from sglang.srt.managers.io_struct import BaseReq
 from sglang.srt.managers.kv_hints import KvHintAction, KvHintsEnvelope, decode_kv_hints_envelope
 
 from aginfer.protocol import ApplyFailedEvent, MigrateReply, Migration, RankState
+from aginfer.rules import Standing
 
 _OWNER_ACTION = "aginfer.owner"
-
-
-class Standing(NamedTuple):
-    """A program's place in the eviction order."""
-
-    paused: bool
-    value: float
 
 
 class Report(Struct, tag=True):

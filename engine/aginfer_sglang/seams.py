@@ -19,13 +19,13 @@ from sglang.srt.server_args import ServerArgs
 from sglang.srt.utils.common import TypeBasedDispatcher
 
 from aginfer.protocol import PROGRAM_HEADER
+from aginfer.rules import DecodePacer
 from aginfer_sglang import support
 from aginfer_sglang.identity.name import EngineName
 from aginfer_sglang.messages import ControlReq, ControlReqOutput, Heartbeat, label_request
 from aginfer_sglang.rank.agent import RankAgent
 from aginfer_sglang.rank.cache import OwnedTreeCore
 from aginfer_sglang.rank.folder import make_private
-from aginfer_sglang.rank.pacer import Pacer
 from aginfer_sglang.rank.writeback import WriteBackCache
 from aginfer_sglang.wrap import Hook, around
 
@@ -46,6 +46,7 @@ def attach() -> None:
     engine_name = EngineName()
     _attach_to_scheduler(engine_name)
     _attach_to_batching()
+    _attach_to_timing()
     _attach_to_allocation()
     _attach_to_disk(engine_name)
     _attach_to_training(engine_name)
@@ -88,7 +89,7 @@ def _attach_to_scheduler(engine_name: EngineName) -> None:
 
 
 def _attach_to_batching() -> None:
-    pacer = Pacer()
+    pacer = DecodePacer()
 
     @around(Scheduler, "_arm_prefill_decode_interval")
     def _(arm: Hook, scheduler: Any, batch: Any) -> None:
@@ -103,6 +104,13 @@ def _attach_to_batching() -> None:
         decoding = 0 if running.is_prefill_only else running.batch_size()
         defers = pacer.defers(decoding, is_copying=bool(cache.ongoing_write_through))
         return bool(should_defer(scheduler, running) or (defers and cache.tree_core.eviction_strategy.standings))
+
+
+def _attach_to_timing() -> None:
+    @around(Scheduler, "process_batch_result")
+    def _(process: Hook, scheduler: Any, batch: Any, result: Any) -> None:
+        process(scheduler, batch, result)
+        scheduler.tree_cache.step_times.on_result(batch)
 
 
 def _attach_to_allocation() -> None:

@@ -9,10 +9,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from aginfer.control.loop import ControlLoop
-from aginfer.control.reader import StateReader
 from aginfer.outbound.queue import IntentQueue
 from aginfer.outbound.sender import Sender
 from aginfer.policy.gate import Obstacle
+from aginfer.programs.classes import TrafficClass
 from aginfer.protocol import ENDPOINTS, RankState
 
 _TIER_FIELDS = {
@@ -24,19 +24,20 @@ _TIER_FIELDS = {
 
 
 class Gauges(Collector):
-    def __init__(self, loop: ControlLoop, reader: StateReader, queue: IntentQueue, sender: Sender) -> None:
+    def __init__(self, loop: ControlLoop, queue: IntentQueue, sender: Sender) -> None:
         self._loop = loop
-        self._reader = reader
         self._queue = queue
         self._sender = sender
 
     def collect(self) -> Iterator[Metric]:
         now, tracker, queue = time.monotonic(), self._loop.tracker, self._queue
-        view = self._reader.fresh_view(now)
+        view, load = self._loop.view, self._loop.load()
         oldest_held_s = next((now - turn.arrived_at for turn in tracker.held), 0.0)
         for name, about, value in (
             ("engine_up", "Whether the engine's state is fresh.", view is not None),
             ("observing", "Whether the daemon is in observe mode.", self._loop.mode == "observe"),
+            ("load", "Demand over what can be carried within the target wait.", load.ratio),
+            ("expected_wait_seconds", "The wait of a cold turn that joined the line now.", load.expected_wait_s),
             ("held_requests", "Requests at the gate.", len(tracker.held)),
             ("held_oldest_age_seconds", "The longest present wait at the gate.", oldest_held_s),
             ("engine_requests", "Requests relayed and not yet finished.", len(tracker.in_engine)),
@@ -48,8 +49,14 @@ class Gauges(Collector):
         states = Counter(program.state for program in tracker.programs.values())
         by_state = {state: states[state] for state in ("reasoning", "acting", "paused", "ended")}
         yield _labelled(GaugeMetricFamily, "programs", "Tracked programs.", "state", by_state)
-        blocking = {obstacle: int(obstacle == self._loop.obstacle) for obstacle in get_args(Obstacle)}
-        yield _labelled(GaugeMetricFamily, "gate_obstacle", "1 for what holds the held requests.", "obstacle", blocking)
+        reasons = set(map(self._loop.policy.obstacle, tracker.held))
+        # Nothing is held for `rush`, but a query that names it keeps its series.
+        blocking = {obstacle: int(obstacle in reasons) for obstacle in (*get_args(Obstacle), "rush")}
+        yield _labelled(GaugeMetricFamily, "gate_obstacle", "1 for what holds some request.", "obstacle", blocking)
+        by_class = {TrafficClass().name: 0} | Counter(turn.terms.traffic_class.name for turn in tracker.held)
+        yield _labelled(GaugeMetricFamily, "class_held_requests", "Requests at the gate.", "class", by_class)
+        used_s = self._loop.policy.shares.gpu_s_by_class
+        yield _labelled(CounterMetricFamily, "class_gpu_seconds", "GPU time, by the cost model.", "class", used_s)
         for kind, name, about, counts in (
             (GaugeMetricFamily, "outbound_depth", "Undelivered intents.", queue.depths()),
             (CounterMetricFamily, "outbound_coalesced", "Intents merged with another.", queue.coalesced),
@@ -81,7 +88,7 @@ def _of_the_engine(ranks: list[RankState]) -> Iterator[Metric]:
 
 
 def _labelled(
-    kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, about: str, label: str, values: Mapping[str, int]
+    kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, about: str, label: str, values: Mapping[str, float]
 ) -> Metric:
     family = kind(f"aginfer_{name}", about, labels=[label])
     for key, value in values.items():

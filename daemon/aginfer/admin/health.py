@@ -2,22 +2,22 @@
 
 import time
 
-from aginfer.control.reader import StateReader
+from aginfer.control.loop import ControlLoop
 from aginfer.outbound.queue import IntentQueue
 from aginfer.outbound.sender import Sender
 from aginfer.settings import Settings
 
 
 class Health:
-    def __init__(self, settings: Settings, reader: StateReader, queue: IntentQueue, sender: Sender) -> None:
+    def __init__(self, settings: Settings, loop: ControlLoop, queue: IntentQueue, sender: Sender) -> None:
         self._settings = settings
-        self._reader = reader
+        self._loop = loop
         self._queue = queue
         self._sender = sender
 
     @property
     def engine_ready(self) -> bool:
-        view = self._reader.fresh_view(time.monotonic())
+        view = self._loop.view
         return view is not None and view.state.ready
 
     @property
@@ -35,9 +35,12 @@ class Health:
         )
 
     def report(self) -> dict[str, object]:
-        failures = self._sender.consecutive_failures
+        failures, load = self._sender.consecutive_failures, self._loop.load()
         return {
             "status": "ok" if self.engine_ready and not failures else "degraded",
+            "state": "overloaded" if load.ratio > 1 else "normal",
+            "load": round(load.ratio, 3),
+            "expected_wait_s": round(load.expected_wait_s, 1),
             "outbound_consecutive_failures": failures,
             "outbound_oldest_age_ms": round(self.oldest_age_s * 1000),
         }

@@ -15,10 +15,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from aginfer.admin.health import Health
-from aginfer.control.loop import ControlLoop
+from aginfer.admin.programs import describe
+from aginfer.control.driver import Driver
 from aginfer.control.reader import StateReader
 from aginfer.page.overview import overview
-from aginfer.programs.model import Program
 from aginfer.protocol import TOKEN_HEADER, ApplyFailedEvent, Event, Thresholds, control_denial
 from aginfer.proxy.body import Uploads
 from aginfer.proxy.errors import json_response
@@ -50,14 +50,15 @@ class ControlRoutes:
     def __init__(
         self,
         token: str | None,
-        loop: ControlLoop,
+        driver: Driver,
         reader: StateReader,
         health: Health,
         metrics: Metrics,
         uploads: Uploads,
     ) -> None:
         self._token = token
-        self._loop = loop
+        self._driver = driver
+        self._loop = driver.loop
         self._reader = reader
         self._health = health
         self._metrics = metrics
@@ -119,9 +120,9 @@ class ControlRoutes:
 
     async def _thresholds(self, request: Request) -> Response:
         if request.method == "PUT":
-            self._loop.set_thresholds(await self._decode(request, Thresholds))
-            log.info("thresholds_replaced", **msgspec.structs.asdict(self._loop.thresholds))
-        return json_response(self._loop.thresholds)
+            self._driver.set_thresholds(await self._decode(request, Thresholds))
+            log.info("thresholds_replaced", **msgspec.structs.asdict(self._loop.policy.settings.thresholds))
+        return json_response(self._loop.policy.settings.thresholds)
 
     async def _mode(self, request: Request) -> Response:
         if request.method == "PUT":
@@ -131,30 +132,11 @@ class ControlRoutes:
         return json_response(_ModeBody(self._loop.mode))
 
     async def _overview(self, _: Request) -> Response:
-        now = time.monotonic()
-        return json_response(overview(self._loop, self._reader.fresh_view(now), now))
+        return json_response(overview(self._loop, time.monotonic()))
 
     async def _programs(self, _: Request) -> Response:
         now = time.monotonic()
-        return json_response({"programs": [self._describe(p, now) for p in self._loop.tracker.programs.values()]})
-
-    def _describe(self, program: Program, now: float) -> dict[str, object]:
-        view, held = self._reader.fresh_view(now), program.state == "paused"
-        return {
-            "id": program.id,
-            "state": program.state,
-            "parent": program.parent,
-            "turns": program.served_turns,
-            "open_requests": len(program.turns),
-            "tokens": program.tokens,
-            "cached_tokens": view.cached_tokens(program) if view else None,
-            "idle_s": None if program.turns else round(now - program.idle_since, 3),
-            "held_s": round(now - program.turns[0].arrived_at, 3) if held else None,
-            "held_for": self._loop.obstacle if held else None,
-            "note": "its latest turn changed the start of its prompt, which defeats the cache"
-            if program.rewrites
-            else None,
-        }
+        return json_response({"programs": [describe(p, self._loop, now) for p in self._loop.tracker.programs.values()]})
 
     async def _end_program(self, request: Request) -> Response:
         # The decoded path has lost any bytes that are not UTF-8.

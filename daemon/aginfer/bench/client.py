@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import aiohttp
 import msgspec
 
 from aginfer.bench.records import TurnRecord
+from aginfer.bench.settings import Group
 from aginfer.bench.sse import EventParser
 from aginfer.protocol import PROGRAM_HEADER
 
@@ -67,7 +69,14 @@ class ChatClient:
         self._api_key = api_key
         self._head = b'{"model":%b,"messages":[{"role":"user","content":"' % msgspec.json.encode(model)
 
-    async def send(self, prompt: bytes, program: str | None, record: TurnRecord, clock: Callable[[], float]) -> None:
+    async def send(
+        self,
+        prompt: bytes,
+        program: str | None,
+        record: TurnRecord,
+        clock: Callable[[], float],
+        group: Group | None = None,
+    ) -> None:
         """Makes one call and notes its course, failure included, in `record`. `prompt` must need no JSON escapes."""
         # Whatever varies comes after the prompt, so that a growing prompt extends the previous body.
         body = (
@@ -75,6 +84,12 @@ class ChatClient:
             b'"stream":true,"stream_options":{"include_usage":true}}'
         ) % (self._head, prompt, record.output_tokens)
         headers = {"content-type": "application/json"} | ({PROGRAM_HEADER: program} if program else {})
+        api_key = self._api_key
+        if group and group.key:
+            api_key = os.environ.get(f"AGINFER_BENCH_API_KEY_{group.key}", group.key).strip()
+            headers["authorization"] = f"Bearer {api_key}"
+        if group and group.traffic_class:
+            headers["x-aginfer-class"] = group.traffic_class
         try:
             async with self._session.post(self._url, data=body, headers=headers, allow_redirects=False) as response:
                 if response.status != 200:
@@ -88,7 +103,7 @@ class ChatClient:
         except (_TurnFailed, aiohttp.ClientError, OSError) as error:
             cause = str(error) if isinstance(error, _TurnFailed) else f"{type(error).__name__}: {error}"
             # Servers quote a key that they refuse, and causes end up in the result file.
-            cause = cause.replace(self._api_key, "***") if self._api_key else cause
+            cause = cause.replace(api_key, "***") if api_key else cause
             record.error = " ".join(cause.split())[:CAUSE_CHARS]
             record.done_s = clock()
 

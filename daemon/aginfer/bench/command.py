@@ -19,7 +19,7 @@ from aginfer.bench.records import TurnRecord
 from aginfer.bench.replay import Replay
 from aginfer.bench.report import print_result, show_progress
 from aginfer.bench.result import Result, WorkloadInfo
-from aginfer.bench.score import score
+from aginfer.bench.score import score_run
 from aginfer.bench.workload import Workload
 from aginfer.option_types import SECONDS, secret
 
@@ -122,6 +122,6 @@ async def _measure(workload: Workload, options: _Options, command: str) -> tuple
         workload=WorkloadInfo.of(workload),
         settings=workload.settings,
         idle_costs=idle,
-        summary=score(replay.records, window, idle),
+        summary=score_run(replay.records, workload.settings, window, idle),
     )
     return result, replay.records

@@ -1,6 +1,7 @@
 """The workload's command-line options, for every command that replays one."""
 
 import functools
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
-from aginfer.bench.settings import STANDARD, SYNTHETIC, Settings
+from aginfer.bench.settings import STANDARD, SYNTHETIC, Group, Settings
 from aginfer.bench.workload import Workload
 from aginfer.option_types import SECONDS, FiniteRange
 from aginfer.traces.load import load_trace
@@ -17,6 +18,26 @@ from aginfer.traces.synthetic import synthetic_trace
 
 _COUNT = click.IntRange(min=1)
 _POSITIVE = FiniteRange(min=0, min_open=True)
+
+_MOST_INTERVALS = 10_000
+
+
+class _GroupType(click.ParamType[Group]):
+    name = "N[,class=NAME][,key=NAME][,from=S][,until=S]"
+    _FIELDS = {"class": "traffic_class", "key": "key", "from": "from_s", "until": "until_s"}
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Group:
+        programs, *pairs = value.split(",")
+        fields: dict[str, Any] = {"programs": _COUNT.convert(programs, param, ctx)}
+        for name, _, text in (pair.strip().partition("=") for pair in pairs):
+            if (field := self._FIELDS.get(name)) is None or not re.fullmatch(r"[\w.-]+", text, re.ASCII):
+                self.fail(f"expected {self.name}, with names of letters, digits, dots and dashes", param, ctx)
+            fields[field] = SECONDS.convert(text, param, ctx) if field.endswith("_s") else text
+        group = Group(**fields)
+        if group.until_s is not None and group.until_s <= group.from_s:
+            self.fail("`until` must be later than `from`", param, ctx)
+        return group
+
 
 _OPTIONS: dict[str, tuple[Any, str]] = {
     "programs": (_COUNT, "Programs running at once, each in a closed-loop slot."),
@@ -32,6 +53,8 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "subagents": (click.BOOL, "Also replay subagents, each as its own program, while the parent waits."),
     "synthetic_tokens": (_COUNT, "Without a trace: the mean size of a first prompt."),
     "synthetic_turns": (_COUNT, "Without a trace: the mean number of turns in a program."),
+    "group": (_GroupType(), "N more programs, with their own figures. Times count from the start. Repeatable."),
+    "interval_s": (_POSITIVE, "Also report the output in each interval of this length."),
 }
 
 
@@ -58,7 +81,8 @@ def workload_options(
             if kind is click.BOOL:
                 click.option(_flag(name), is_flag=True, default=None, help=text)(with_workload)
             else:
-                click.option(_flag(name), type=kind, help=f"{text}  [{_defaults(name, synthetic)}]")(with_workload)
+                text += _defaults(name, synthetic)
+                click.option(_flag(name), type=kind, multiple=name == "group", help=text)(with_workload)
         return click.option(
             "--trace",
             type=click.Path(exists=True, path_type=Path),
@@ -86,6 +110,8 @@ def command_words(context: click.Context, omit: tuple[str, ...] = ()) -> list[st
 
 
 def _build(paths: tuple[Path, ...], settings: Settings) -> Workload:
+    if settings.interval_s and not 1 <= settings.window_s / settings.interval_s <= _MOST_INTERVALS:
+        raise click.UsageError(f"--interval-s must fit in --window-s from 1 to {_MOST_INTERVALS:,} times.")
     if not paths and settings.synthetic_tokens and settings.synthetic_turns:
         return Workload(synthetic_trace(settings.seed, settings.synthetic_tokens, settings.synthetic_turns), settings)
     if settings.synthetic_tokens or settings.synthetic_turns:
@@ -99,6 +125,8 @@ def _flag(name: str) -> str:
 
 def _defaults(name: str, synthetic: Settings) -> str:
     with_trace, without = getattr(STANDARD, name), getattr(synthetic, name)
+    if without in (None, ()):
+        return ""
     if with_trace in (None, without):
-        return f"default: {without}"
-    return f"default: {with_trace:g}; synthetic: {without:g}"
+        return f"  [default: {without}]"
+    return f"  [default: {with_trace:g}; synthetic: {without:g}]"

@@ -11,8 +11,11 @@ class TurnRecord(Struct, kw_only=True):
     """Filled in as the turn goes, so it is true whenever the run stops. Times are seconds from the run's start."""
 
     program: str
+    slot: int | None = None
     trace_program: str = ""
     turn: int = 0
+    gap_s: float = 0.0
+    """The pause before it."""
     prompt_tokens: int
     output_tokens: int
     """As asked for, until the server reports how many it made."""
@@ -24,15 +27,19 @@ class TurnRecord(Struct, kw_only=True):
     """The longest time between two tokens so far."""
     done_s: float | None = None
     """When the turn finished or failed."""
+    left_s: float | None = None
+    """When its client left, with its group, if it was open then."""
     served_prompt_tokens: int | None = None
     """The server's own count, which includes its chat template."""
     cached_tokens: int | None = None
     error: str | None = None
 
     @classmethod
-    def sent(cls, instance: Instance, turn: ScaledTurn, now_s: float) -> Self:
+    def sent(cls, slot: int | None, instance: Instance, turn: ScaledTurn, now_s: float) -> Self:
         return cls(
             program=instance.id,
+            slot=slot,
+            gap_s=turn.gap_s,
             trace_program=instance.program.name,
             turn=turn.index,
             prompt_tokens=turn.prompt_tokens,

@@ -41,20 +41,27 @@ class Replay:
         return self._window
 
     async def _run_slot(self, slot: Slot) -> None:
-        for instance in slot.instances:
-            await self._run_instance(instance)
+        until_s = slot.group.until_s
+        try:
+            async with asyncio.timeout(until_s and until_s - self.now_s()):
+                for instance in slot.instances:
+                    await self._run_instance(slot, instance)
+        except TimeoutError:
+            for record in self.records:
+                if record.slot == slot.number and record.done_s is None:
+                    record.left_s = self.now_s()
 
-    async def _run_instance(self, instance: Instance) -> None:
+    async def _run_instance(self, slot: Slot, instance: Instance) -> None:
         prompts = PromptBuilder(self._salt, instance)
         program = None if instance.anonymous else f"{self._salt}-{instance.id}"
         for turn in instance.turns():
             await asyncio.sleep(turn.gap_s)
             prompt = prompts.build(turn)
-            record = TurnRecord.sent(instance, turn, self.now_s())
+            record = TurnRecord.sent(slot.number, instance, turn, self.now_s())
             self.records.append(record)
-            await self._client.send(prompt, program, record, self.now_s)
+            await self._client.send(prompt, program, record, self.now_s, slot.group)
             if record.error is not None and not instance.anonymous:
                 await asyncio.sleep(BACK_OFF_S)
             async with asyncio.TaskGroup() as children:
                 for child in turn.subagents:
-                    children.create_task(self._run_instance(child))
+                    children.create_task(self._run_instance(slot, child))

@@ -10,8 +10,8 @@ from rich.text import Text
 
 from aginfer.bench.replay import Replay
 from aginfer.bench.result import Result
-from aginfer.bench.score import Summary
 from aginfer.bench.settings import Window
+from aginfer.bench.summary import Summary
 
 REFRESH_S = 0.5
 CAUSES_SHOWN = 5
@@ -45,6 +45,7 @@ def print_result(console: Console, result: Result) -> None:
     console.print(summary_table(summary))
     if summary.slowdown:
         console.print(slowdown_table(summary))
+    print_breakdowns(console, summary)
     if not summary.turns:
         console.print("No turn finished in the window. Lower the load, or raise --window-s.")
     elif summary.hit_rate is None:
@@ -59,8 +60,11 @@ def summary_table(summary: Summary) -> Table:
     table = Table(f"In {summary.window_s:.4g} s", "Value", box=box.SIMPLE)
     table.columns[1].justify = "right"
     for row in (
-        ("Turns a minute", f"{summary.turns_per_min:,.1f}"),
         ("Output tokens a second", f"{summary.output_tokens_per_s:,.1f}"),
+        ("New prompt tokens a second", f"{summary.new_prompt_tokens_per_s or 0:,.0f}"),
+        ("Turns a minute", f"{summary.turns_per_min:,.1f}"),
+        ("Pace, mean", _ratio(summary.pace_mean)),
+        ("Pace, p10", _ratio(summary.pace_p10)),
         ("Hit rate", "-" if summary.hit_rate is None else f"{summary.hit_rate:.1%}"),
         ("Wait p50", _seconds(summary.wait_p50_s)),
         ("Wait p90", _seconds(summary.wait_p90_s)),
@@ -86,6 +90,25 @@ def slowdown_table(summary: Summary) -> Table:
             ratios = (f"{ratio:,.1f}x" for ratio in (group.p50, group.p95, group.worst))
             table.add_row(name, context, str(group.programs), *ratios)
     return table
+
+
+def print_breakdowns(console: Console, summary: Summary, title: str = "") -> None:
+    if summary.groups:
+        table = Table(title or "Group", box=box.SIMPLE, pad_edge=False)
+        for heading in ("Tokens\na sec", "GPU\nshare", "Pace\np10", "Wait\np50", "Wait\np90", "Longest\nwait"):
+            table.add_column(heading, justify="right")
+        for group in summary.groups:
+            own = group.summary
+            ratios, waits = (group.gpu_share, own.pace_p10), (own.wait_p50_s, own.wait_p90_s, own.wait_max_s)
+            rate = f"{own.output_tokens_per_s:,.0f}"
+            table.add_row(Text(group.group), rate, *map(_ratio, ratios), *map(_seconds, waits))
+        console.print(table)
+    if rates := summary.output_tokens_per_s_by_interval:
+        console.print(Text(f"{title} Tokens a second by interval: {' '.join(f'{r:.0f}' for r in rates)}".strip()))
+
+
+def _ratio(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}"
 
 
 def _seconds(value_s: float | None) -> str:

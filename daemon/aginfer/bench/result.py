@@ -6,8 +6,8 @@ from typing import Literal
 import msgspec
 
 from aginfer.bench.costs import IdleCosts
-from aginfer.bench.score import Summary
 from aginfer.bench.settings import Settings
+from aginfer.bench.summary import Summary
 from aginfer.bench.workload import Workload
 
 

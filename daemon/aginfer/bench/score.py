@@ -3,46 +3,32 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-
-from msgspec import Struct
+from statistics import fmean
 
 from aginfer.bench.costs import IdleCosts
 from aginfer.bench.records import TurnRecord
-from aginfer.bench.settings import Window
+from aginfer.bench.settings import Settings, Window
+from aginfer.bench.summary import GroupSummary, Slowdown, Summary
 
 LONG_WAIT_S = 60.0
 
 
-class Slowdown(Struct):
-    """The slowdowns of a group of programs, and the range of their context sizes."""
-
-    programs: int
-    min_context_tokens: int
-    max_context_tokens: int
-    p50: float
-    p95: float
-    worst: float
-
-
-class Summary(Struct, kw_only=True):
-    """A figure is None when nothing in the run measures it."""
-
-    window_s: float
-    turns: int
-    turns_per_min: float
-    output_tokens_per_s: float
-    hit_rate: float | None
-    wait_p50_s: float | None
-    wait_p90_s: float | None
-    wait_max_s: float | None
-    waits_over_60_s: int
-    still_waiting: int
-    turn_max_s: float | None
-    stall_max_s: float | None
-    failed_requests: int
-    failures: dict[str, int]
-    slowdown: Slowdown | None
-    slowdown_by_quartile: list[Slowdown | None]
+def score_run(records: Sequence[TurnRecord], settings: Settings, window: Window, idle: IdleCosts | None) -> Summary:
+    """The whole run's figures, with those of its groups and intervals if it has any."""
+    summary = score(records, window, idle)
+    if interval_s := settings.interval_s:
+        tokens = [0] * int(summary.window_s // interval_s)
+        for record in _finished(records, window):
+            if (index := int((_or_never(record.done_s) - window.start_s) // interval_s)) < len(tokens):
+                tokens[index] += record.output_tokens
+        summary.output_tokens_per_s_by_interval = [count / interval_s for count in tokens]
+    first_slot, total_s = 0, _gpu_s(records, window, idle)
+    for group in settings.groups if settings.group else ():
+        slots, first_slot = range(first_slot, first_slot + group.programs), first_slot + group.programs
+        own = [record for record in records if record.slot in slots]
+        share = _gpu_s(own, window, idle) / total_s if total_s else None
+        summary.groups.append(GroupSummary(str(group), share, score(own, window, idle)))
+    return summary
 
 
 def score(records: Sequence[TurnRecord], window: Window, idle: IdleCosts | None = None) -> Summary:
@@ -50,14 +36,15 @@ def score(records: Sequence[TurnRecord], window: Window, idle: IdleCosts | None 
     end_s = window.end_s
     sent = [record for record in records if record.sent_s < end_s]
     failures = Counter(record.error for record in sent if record.error is not None)
-    turns = [record for record in sent if record.error is None and _or_never(record.done_s) >= window.start_s]
-    finished = [record for record in turns if _or_never(record.done_s) <= end_s]
+    turns = [record for record in sent if record.error is None and _closed_s(record) >= window.start_s]
+    finished = _finished(turns, window)
     waits_s = sorted(
-        min(_or_never(record.first_token_s), end_s) - record.sent_s
+        min(_or_never(record.first_token_s), _closed_s(record), end_s) - record.sent_s
         for record in turns
         if _or_never(record.first_token_s) >= window.start_s
     )
     begun = [record for record in turns if _or_never(record.first_token_s) <= end_s]
+    paces = sorted(_paces(sent, window, idle)) if idle else []
     programs = _program_slowdowns(turns, end_s, idle) if idle else []
     cuts = [math.ceil(len(programs) * quarter / 4) for quarter in range(5)]
     window_s = end_s - window.start_s
@@ -66,12 +53,15 @@ def score(records: Sequence[TurnRecord], window: Window, idle: IdleCosts | None 
         turns=len(finished),
         turns_per_min=len(finished) * 60 / window_s,
         output_tokens_per_s=sum(record.output_tokens for record in finished) / window_s,
+        new_prompt_tokens_per_s=sum(record.prompt_tokens - record.reusable_tokens for record in finished) / window_s,
+        pace_mean=fmean(paces) if paces else None,
+        pace_p10=percentile(paces, 10) if paces else None,
         hit_rate=_hit_rate(finished),
         wait_p50_s=percentile(waits_s, 50) if waits_s else None,
         wait_p90_s=percentile(waits_s, 90) if waits_s else None,
         wait_max_s=max(waits_s, default=None),
         waits_over_60_s=sum(wait_s > LONG_WAIT_S for wait_s in waits_s),
-        still_waiting=len(turns) - len(begun),
+        still_waiting=sum(min(_or_never(record.first_token_s), _closed_s(record)) > end_s for record in turns),
         turn_max_s=max((_age_s(record, end_s) for record in turns), default=None),
         stall_max_s=max((_stall_s(record, end_s) for record in begun), default=None),
         failed_requests=failures.total(),
@@ -90,14 +80,44 @@ def _or_never(time_s: float | None) -> float:
     return math.inf if time_s is None else time_s
 
 
+def _closed_s(record: TurnRecord) -> float:
+    return min(_or_never(record.done_s), _or_never(record.left_s))
+
+
+def _finished(records: Sequence[TurnRecord], window: Window) -> list[TurnRecord]:
+    served = (record for record in records if record.error is None and record.left_s is None)
+    return [record for record in served if window.start_s <= _or_never(record.done_s) <= window.end_s]
+
+
 def _age_s(record: TurnRecord, end_s: float) -> float:
-    return min(_or_never(record.done_s), end_s) - record.sent_s
+    return min(_closed_s(record), end_s) - record.sent_s
 
 
 def _stall_s(record: TurnRecord, end_s: float) -> float:
-    if record.done_s is None and record.last_token_s is not None:
+    if _closed_s(record) == math.inf and record.last_token_s is not None:
         return max(record.stall_s, end_s - record.last_token_s)
     return record.stall_s
+
+
+def _paces(records: Sequence[TurnRecord], window: Window, idle: IdleCosts) -> list[float]:
+    """For each slot, what its finished turns and their gaps would take on an idle engine, over the window's length."""
+    alone_s = {record.slot: 0.0 for record in records if record.slot is not None}
+    for record in _finished(records, window):
+        if record.slot is not None:
+            turn_s = idle.turn_s(record.prompt_tokens, record.reusable_tokens, record.output_tokens)
+            alone_s[record.slot] += record.gap_s + turn_s
+    return [seconds / (window.end_s - window.start_s) for seconds in alone_s.values()]
+
+
+def _gpu_s(records: Sequence[TurnRecord], window: Window, idle: IdleCosts | None) -> float:
+    """The finished turns' prefills, and the part of their decoding that a batch cannot share."""
+    if idle is None:
+        return 0.0
+    return sum(
+        idle.prefill_s(record.prompt_tokens, min(record.cached_tokens or 0, record.prompt_tokens))
+        + idle.decode_context_s * record.prompt_tokens * record.output_tokens
+        for record in _finished(records, window)
+    )
 
 
 def _hit_rate(finished: Sequence[TurnRecord]) -> float | None:

@@ -12,6 +12,22 @@ class Window(Struct, frozen=True):
     end_s: float
 
 
+class Group(Struct, frozen=True, kw_only=True):
+    """Slots that run beside the others, perhaps in another class, under another key, or for a part of the run."""
+
+    programs: int
+    traffic_class: str | None = None
+    key: str | None = None
+    """A name for the API key, and never the secret."""
+    from_s: float = 0.0
+    until_s: float | None = None
+    """Then its clients leave, whatever they are waiting for."""
+
+    def __str__(self) -> str:
+        given = {"class": self.traffic_class, "key": self.key, "from": self.from_s, "until": self.until_s}
+        return ",".join([str(self.programs), *(f"{name}={value}" for name, value in given.items() if value)])
+
+
 class Settings(Struct, frozen=True, kw_only=True):
     """The defaults are the standard benchmark. Each field has an option of the same name."""
 
@@ -28,6 +44,12 @@ class Settings(Struct, frozen=True, kw_only=True):
     subagents: bool = False
     synthetic_tokens: int | None = None
     synthetic_turns: int | None = None
+    group: tuple[Group, ...] = ()
+    interval_s: float | None = None
+
+    @property
+    def groups(self) -> tuple[Group, ...]:
+        return Group(programs=self.programs), *self.group
 
     @property
     def window(self) -> Window:

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aginfer.bench.instance import Instance
-from aginfer.bench.settings import Settings
+from aginfer.bench.settings import Group, Settings
 from aginfer.traces.model import Program, Trace, TraceError, Turn
 
 _HALVES = {"all": slice(None), "even": slice(0, None, 2), "odd": slice(1, None, 2)}
@@ -21,6 +21,9 @@ class Slot(Struct):
 
     start_s: float
     instances: Iterator[Instance]
+    number: int | None = None
+    """None in an open loop."""
+    group: Group = Group(programs=1)
 
 
 class Workload:
@@ -48,6 +51,8 @@ class Workload:
                 f"{trace.name}: no program is left with --half {settings.half} "
                 f"and --max-context-tokens {settings.max_context_tokens}"
             )
+        if self.open_loop and settings.group:
+            raise TraceError(f"{trace.name} sets its own load, so --group does not apply to it")
         if self.open_loop and (last_s := self._arrival_s(self.programs[-1])) < settings.warmup_s:
             raise TraceError(
                 f"{trace.name}: the last request arrives after {last_s:g} s, within the warm-up; "
@@ -76,21 +81,26 @@ class Workload:
         """Fresh slots in order of start, the same on every call. An open loop has one a request."""
         settings = self.settings
         if not self.open_loop:
-            step_s = settings.ramp_s / settings.programs
-            return [Slot(slot * step_s, self._draws(slot)) for slot in range(settings.programs)]
+            starts = [
+                (group.from_s + place * (settings.ramp_s / group.programs), group)
+                for group in settings.groups
+                for place in range(group.programs)
+            ]
+            slots = [Slot(at, self._draws(slot, len(starts)), slot, group) for slot, (at, group) in enumerate(starts)]
+            return sorted(slots, key=lambda slot: slot.start_s)
         return [
             Slot(start_s, iter([Instance(f"r{number}", program, settings, self.block_tokens, 0, anonymous=True)]))
             for number, program in enumerate(self.programs)
             if (start_s := self._arrival_s(program)) < settings.window.end_s
         ]
 
-    def _draws(self, slot: int) -> Iterator[Instance]:
+    def _draws(self, slot: int, slots: int) -> Iterator[Instance]:
         rng = random.Random(f"{self.settings.seed}/{slot}")
         # Drawing by length and joining midway starts the slot as a long-running server would find it.
         [program] = rng.choices(self.programs, [len(program.turns) for program in self.programs])
         first_turn = rng.randrange(len(program.turns))
         for draw in count():
-            offset = (draw * self.settings.programs + slot + 1) << _ID_BITS
+            offset = (draw * slots + slot + 1) << _ID_BITS
             yield Instance(f"s{slot}-p{draw}", program, self.settings, self.block_tokens, offset, first_turn)
             program, first_turn = rng.choice(self.programs), 0
 

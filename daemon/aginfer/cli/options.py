@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 import click
 
 from aginfer.launch.engine import DEFAULT_MODEL
-from aginfer.option_types import FiniteRange, secret
+from aginfer.option_types import TARGET_WAIT, FiniteRange, secret
+from aginfer.policy.settings import DEFAULT_TARGET_WAIT_S
 from aginfer.protocol import DEFAULT_THRESHOLDS, EXIT_CONFIG
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -54,7 +55,8 @@ daemon_options = _together(
     option("--host", str, "127.0.0.1", "The address to listen on."),
     option("--port", PORT, 8300, "The port for agents."),
     option("--mode", click.Choice(["active", "observe"]), "active", "`observe` relays and reports, and no more."),
-    option("--max-wait-s", _AMOUNT, 240.0, "The longest that a request is held. Keep it under clients' timeouts."),
+    option("--target-wait-s", TARGET_WAIT, DEFAULT_TARGET_WAIT_S, "The longest wait aimed for. Overload stretches it."),
+    option("--max-wait-s", _AMOUNT, None, "A hard limit on holding, kept whatever it costs.  [default: none]"),
     option("--program-idle-s", FiniteRange(min=0, min_open=True), 3600.0, "A program idle for this long has ended."),
     option("--theta-lo", _AMOUNT, DEFAULT_THRESHOLDS.theta_lo, "Migrations bring a tier down to this share."),
     option("--theta-hi", _AMOUNT, DEFAULT_THRESHOLDS.theta_hi, "Migrations start above this share."),

@@ -1,159 +1,132 @@
-"""The control loop: on any event, decide, then act."""
+"""The control loop: on any event, decide, then act. It does no I/O, so the simulator runs it too."""
 
-import asyncio
-import contextlib
-import time
-from typing import Literal
+import math
+from collections.abc import Callable, Iterable
+from typing import Literal, Protocol
 
-from aginfer.control.reader import StateReader
-from aginfer.outbound.queue import IntentQueue
-from aginfer.outbound.sender import Sender
-from aginfer.policy.gate import Admission, Obstacle
-from aginfer.policy.policy import Policy
+from aginfer.policy.gate import Admission
+from aginfer.policy.load import Load
+from aginfer.policy.policy import Decisions, Policy
 from aginfer.policy.view import EngineView
 from aginfer.programs.model import Outcome, Turn
-from aginfer.programs.tracker import Tracker
-from aginfer.protocol import Thresholds
 from aginfer.settings import Mode
-from aginfer.telemetry.metrics import Metrics
 
 Verdict = Literal["admitted", "draining", "aborted"]
 
+READ_INTERVAL_S = 0.25
+STALE_AFTER_S = 15.0
+"""The engine answers between scheduler steps, and a step of a long prefill can take seconds."""
 _LONGEST_SLEEP_S = 0.5
-_GATHER_S = 0.02
-"""An event that can release no turn waits this long for its pass, which then delays no relay and serves many."""
-_HEAD_START_S = 0.005
-"""Sending an order takes longer than relaying a turn, so the turns that a pass admits go first."""
 _REST_FACTOR = 9
 """The loop rests this many times as long as a pass took, so that relaying keeps nine tenths of the core."""
 
 
+class Clock(Protocol):
+    def time(self) -> float: ...
+
+    def call_later(self, delay_s: float, action: Callable[[], object], /) -> object: ...
+
+
+class Effects(Protocol):
+    """Where the loop's decisions go, but for each turn's verdict."""
+
+    def on_pass(self, decisions: Decisions, view: EngineView | None, took_s: float) -> None: ...
+
+    def on_admission(self, admission: Admission) -> None: ...
+
+
 class ControlLoop:
-    def __init__(
-        self,
-        tracker: Tracker,
-        policy: Policy,
-        reader: StateReader,
-        queue: IntentQueue,
-        sender: Sender,
-        metrics: Metrics,
-    ) -> None:
-        self._policy = policy
-        self._reader = reader
-        self._queue = queue
-        self._sender = sender
-        self._metrics = metrics
-        self._wake = asyncio.Event()
-        self._gathering: asyncio.TimerHandle | None = None
-        self._waiters: dict[Turn, asyncio.Future[Verdict]] = {}
-        self.tracker = tracker
+    def __init__(self, policy: Policy, clock: Clock, effects: Effects) -> None:
+        self._clock = clock
+        self._effects = effects
+        self._view: EngineView | None = None
+        self._is_in_contact = False
+        self._waiters: dict[Turn, Callable[[Verdict], None]] = {}
+        self._next_pass_at, self._rests_until = math.inf, -math.inf
+        self.policy = policy
+        self.tracker = policy.tracker
         self.mode: Mode = "active"
-        self.obstacle: Obstacle | None = None
 
-    async def run(self) -> None:
-        while True:
-            self._wake.clear()
-            if self._gathering:
-                self._gathering.cancel()
-                self._gathering = None
-            started = time.monotonic()
-            next_deadline = self._pass(started)
-            took_s = time.monotonic() - started
-            self._metrics.policy_pass_seconds.observe(took_s)
-            await asyncio.sleep(took_s * _REST_FACTOR)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(min(_LONGEST_SLEEP_S, next_deadline - time.monotonic())):
-                    await self._wake.wait()
+    def wake(self, delay_s: float = 0.0) -> None:
+        """Each pass sets the next, so the first call starts the loop."""
+        now = self._clock.time()
+        if (at := max(now + delay_s, self._rests_until)) < self._next_pass_at:
+            self._next_pass_at = at
+            self._clock.call_later(at - now, lambda: self._pass() if at == self._next_pass_at else None)
 
-    def _pass(self, now: float) -> float:
+    def _pass(self) -> None:
+        now, self._next_pass_at = self._clock.time(), math.inf
         self.tracker.review(now)
-        view = self._view(now)
-        decisions = self._policy.decide(view, self.tracker, self.tracker.take_ended(), now)
-        for admission in decisions.gate.admissions:
-            self._admit(admission, now)
-        self.obstacle = decisions.gate.obstacle
-        if self.mode == "active":
-            self._queue.put_marks(decisions.marks, now)
-            self._queue.put_hints(decisions.hints, now)
-            if view is not None:
-                self._queue.put_migrations(view.state.epoch, decisions.migrations, now)
-            asyncio.get_running_loop().call_later(_HEAD_START_S, self._sender.wake)
-        return decisions.gate.next_deadline
+        view = self._view_to_act_on()
+        decisions = self.policy.decide(view, now)
+        self._admit(decisions.admissions)
+        took_s = self._clock.time() - now
+        self._effects.on_pass(decisions, view, took_s)
+        self._rests_until = now + took_s * (1 + _REST_FACTOR)
+        limit = min(map(self.policy.settings.limit, self._waiters), default=math.inf)
+        self.wake(min(_LONGEST_SLEEP_S, limit - now))
 
-    def _view(self, now: float) -> EngineView | None:
-        """What the policy decides from. None opens the gate."""
-        return self._reader.fresh_view(now) if self.mode == "active" else None
+    @property
+    def view(self) -> EngineView | None:
+        """The engine's state, if the latest reading worked and is fresh."""
+        return self._fresh_view() if self._is_in_contact else None
 
-    def wake(self) -> None:
-        self._wake.set()
+    def _fresh_view(self) -> EngineView | None:
+        return self._view if self._view and self._clock.time() - self._view.read_at < STALE_AFTER_S else None
 
-    def _wake_soon(self) -> None:
-        self._gathering = self._gathering or asyncio.get_running_loop().call_later(_GATHER_S, self.wake)
+    def _view_to_act_on(self) -> EngineView | None:
+        """None opens the gate. One failed reading must not release a whole line, so that keeps to the last."""
+        return self._fresh_view() if self.mode == "active" and (self._is_in_contact or self._waiters) else None
 
     # Events from the engine and the operator
 
-    def on_view(self, view: EngineView, is_new_contact: bool) -> None:
-        self.tracker.reconcile(view.owned_tokens, time.monotonic())
-        if is_new_contact:
-            self.set_thresholds(self.thresholds)
+    def on_view(self, view: EngineView) -> None:
+        self._view, self._is_in_contact = view, True
+        self.tracker.reconcile(view.owned_tokens, self._clock.time())
         self.wake()
 
-    @property
-    def thresholds(self) -> Thresholds:
-        return self._policy.settings.thresholds
+    def on_failed_reading(self, *, is_lasting: bool) -> None:
+        self._view, self._is_in_contact = None if is_lasting else self._view, False
+        self.wake()
 
-    def set_thresholds(self, thresholds: Thresholds) -> None:
-        self._policy.settings.thresholds = thresholds
-        self._queue.put_thresholds(thresholds, time.monotonic())
-        self._sender.wake()
+    def load(self) -> Load:
+        return self.policy.load(self._clock.time())
 
     def end_program(self, program_id: str) -> bool:
         self.wake()
-        return self.tracker.end(program_id, time.monotonic())
+        return self.tracker.end(program_id, self._clock.time())
 
     def dismiss_held(self, verdict: Verdict) -> int:
-        waiters = [waiter for waiter in self._waiters.values() if not waiter.done()]
-        for waiter in waiters:
-            waiter.set_result(verdict)
+        waiters, self._waiters = self._waiters, {}
+        for tell in waiters.values():
+            tell(verdict)
         return len(waiters)
 
     # The life of a turn
 
-    def try_admit(self, turn: Turn) -> bool:
-        now = time.monotonic()
-        if admission := self._policy.on_arrival(turn, self._view(now)):
-            self._admit(admission, now)
-            self._wake_soon()
-        else:
+    def submit(self, turn: Turn, tell: Callable[[Verdict], None]) -> None:
+        """`tell` is called once, at once if the turn is not held, and never if it finishes first."""
+        is_blind = self._view_to_act_on() is None
+        admissions = self.policy.on_arrival(turn, is_blind=is_blind)
+        self._waiters[turn] = tell
+        if is_blind or admissions is None:
             self.wake()
-        return admission is not None
-
-    async def hold(self, turn: Turn) -> Verdict:
-        self._waiters[turn] = asyncio.get_running_loop().create_future()
-        try:
-            return await self._waiters[turn]
-        finally:
-            del self._waiters[turn]
+        self._admit(admissions or ())
 
     def first_token(self, turn: Turn) -> None:
-        self.tracker.first_token(turn, time.monotonic())
-        if self._waiters:
-            self.wake()
+        turn.first_token_at = self._clock.time()
 
     def finish(self, turn: Turn, outcome: Outcome | None) -> None:
-        self.tracker.finish(turn, outcome, time.monotonic())
-        if self._waiters:
-            self.wake()
-        else:
-            self._wake_soon()
+        now = self._clock.time()
+        self._waiters.pop(turn, None)
+        admissions = self.policy.on_finish(turn, outcome, now)
+        self.tracker.finish(turn, outcome, now)
+        self._admit(admissions)
 
-    def _admit(self, admission: Admission, now: float) -> None:
-        turn = admission.turn
-        waiter = self._waiters.get(turn)
-        if waiter and waiter.done():
-            # It was dismissed or its client left, and its handler has yet to close the accounts.
-            return
-        self.tracker.admit(turn, admission.missing_tokens, now)
-        self._metrics.gate_wait_seconds.labels(admission.grounds).observe(now - turn.arrived_at)
-        if waiter:
-            waiter.set_result("admitted")
+    def _admit(self, admissions: Iterable[Admission]) -> None:
+        for admission in admissions:
+            # One that was dismissed stays among the held until its handler has closed the accounts.
+            if tell := self._waiters.pop(admission.turn, None):
+                self.tracker.admit(admission.turn, admission.cached_tokens, self._clock.time())
+                self._effects.on_admission(admission)
+                tell("admitted")

@@ -9,6 +9,7 @@ import httpx
 import msgspec
 import structlog
 
+from aginfer.control.loop import READ_INTERVAL_S, STALE_AFTER_S, ControlLoop
 from aginfer.errors import DeploymentError
 from aginfer.policy.view import EngineView, memory_tokens
 from aginfer.protocol import PROTOCOL, EngineState
@@ -16,10 +17,7 @@ from aginfer.telemetry.metrics import Metrics
 
 log = structlog.get_logger()
 
-_INTERVAL_S = 0.25
 _SHORTEST_GAP_S = 0.02
-_STALE_AFTER_S = 15.0
-"""The engine answers between scheduler steps, and a step of a long prefill can take seconds."""
 
 
 class _Mismatch(Exception):
@@ -35,50 +33,48 @@ class StateReader:
         self._client = client
         self._metrics = metrics
         self._wake = asyncio.Event()
-        self._view: EngineView | None = None
         self._trouble: str | None = None
         self.last_body: bytes | None = None
-
-    def fresh_view(self, now: float) -> EngineView | None:
-        return self._view if self._view and now - self._view.read_at < _STALE_AFTER_S else None
 
     def wake(self) -> None:
         self._wake.set()
 
-    async def run(self, on_view: Callable[[EngineView, bool], None], on_mismatch: Callable[[str], None]) -> None:
-        """`on_view` is also told whether the engine may have lost what it was sent."""
+    async def run(self, loop: ControlLoop, on_contact: Callable[[], None], on_mismatch: Callable[[str], None]) -> None:
+        """`on_contact` is called when the engine may have lost what it was sent."""
         while True:
             self._wake.clear()
-            earlier = self.fresh_view(time.monotonic())
+            earlier = loop.view
             try:
-                self._view = view = await self._read()
+                view = await self._read()
             except _Mismatch as mismatch:
                 if self.last_body is None:
                     raise DeploymentError(f"the engine at {self._client.base_url} {mismatch}") from None
-                self._lose(f"the engine {mismatch}")
+                self._note(f"the engine {mismatch}")
+                loop.on_failed_reading(is_lasting=True)
                 on_mismatch(str(mismatch))
             except httpx.HTTPError as error:
-                self._lose(type(error).__name__)
+                self._note(type(error).__name__)
+                loop.on_failed_reading(is_lasting=False)
             else:
-                is_new = earlier is None or earlier.state.epoch != view.state.epoch
-                if is_new:
+                if earlier is None or earlier.state.epoch != view.state.epoch:
                     capacity_tokens = sum(map(memory_tokens, view.state.ranks))
                     log.info("engine_contact", epoch=view.state.epoch, capacity_tokens=capacity_tokens)
+                    on_contact()
                 self._trouble = None
-                on_view(view, is_new)
+                loop.on_view(view)
             await asyncio.sleep(_SHORTEST_GAP_S)
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_INTERVAL_S - _SHORTEST_GAP_S):
+                async with asyncio.timeout(READ_INTERVAL_S - _SHORTEST_GAP_S):
                     await self._wake.wait()
 
-    def _lose(self, trouble: str) -> None:
+    def _note(self, trouble: str) -> None:
         if trouble != self._trouble:
             log.warning("engine_state_unavailable", cause=trouble)
-        self._view, self._trouble = None, trouble
+        self._trouble = trouble
 
     async def _read(self) -> EngineView:
         asked_at = time.monotonic()
-        reply = await self._client.get("/aginfer/state", timeout=_STALE_AFTER_S)
+        reply = await self._client.get("/aginfer/state", timeout=STALE_AFTER_S)
         if reply.status_code in (404, 405):
             raise _Mismatch("has no aginfer plugin: start it with `aginfer engine`, or with AGINFER_NOTIFY_URL set")
         if reply.status_code in (401, 403):

@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 
 from aginfer.control.loop import ControlLoop
-from aginfer.policy.view import EngineView
 from aginfer.programs.model import Program
 from aginfer.protocol import RankState, Tier
 
@@ -13,11 +12,11 @@ _MAX_PROGRAMS = 60
 _FASTEST_FIRST: tuple[Tier, ...] = ("hbm", "dram", "disk")
 
 
-def overview(loop: ControlLoop, view: EngineView | None, now: float) -> dict[str, object]:
-    programs = loop.tracker.programs.values()
+def overview(loop: ControlLoop, now: float) -> dict[str, object]:
+    view, programs = loop.view, loop.tracker.programs.values()
     ranks = view.state.ranks if view else []
     shown = heapq.nsmallest(_MAX_PROGRAMS, programs, key=_interest)
-    places = _places(ranks, {program.id for program in shown})
+    places = _places(ranks, {program.main.owner for program in shown})
     return {
         "mode": loop.mode,
         "epoch": view.state.epoch if view else None,
@@ -25,14 +24,14 @@ def overview(loop: ControlLoop, view: EngineView | None, now: float) -> dict[str
         "prompt_tokens": sum(rank.prompt_tokens for rank in ranks),
         "states": Counter(program.state for program in programs),
         "held_requests": len(loop.tracker.held),
-        "held_for": loop.obstacle,
         "programs": [
             {
                 "id": program.id,
                 "state": program.state,
                 "tokens": max([program.tokens, *(turn.prompt_tokens for turn in program.turns)]),
-                "kv_tokens": places[program.id] if view else None,
+                "kv_tokens": places[program.main.owner] if view else None,
                 "held_s": now - program.turns[0].arrived_at if program.state == "paused" else None,
+                "held_for": loop.policy.obstacle(program.turns[0]) if program.state == "paused" else None,
                 "rewrites": bool(program.rewrites),
             }
             for program in shown

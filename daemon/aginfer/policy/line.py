@@ -1,35 +1,56 @@
-"""The held turns that a pass looks at, so that thousands more cost it next to nothing."""
+"""The order in which cold turns enter: fairly between accounts, and by priority and then age within one."""
 
-from dataclasses import dataclass
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
 
-from aginfer.policy.needs import small_turn_tokens
-from aginfer.policy.settings import PolicySettings
-from aginfer.policy.view import EngineView
-from aginfer.programs.model import Turn
-from aginfer.programs.tracker import Tracker
+from aginfer.policy.needs import Need
+from aginfer.policy.shares import Account
 
 
-@dataclass(frozen=True)
 class Line:
-    """In each part, the turns of a rank are oldest first."""
+    """Self-clocked fair queueing, in which a turn's length is the time of its read and prefill."""
 
-    front: list[Turn]
-    back: list[Turn]
-    """Cold turns with no KV to rank, mark or read, which wait until they are among the oldest."""
+    def __init__(self) -> None:
+        self._virtual_time = 0.0
+        self._oldest: dict[Account, Need] = {}
+
+    def order(self, cold: Iterable[Need], now: float) -> list[Need]:
+        queues: dict[Account, list[Need]] = defaultdict(list)
+        for need in sorted(cold, key=lambda need: need.turn.queued_at):
+            queues[need.account].append(need)
+        tags: dict[Need, float] = {}
+        for account, queue in queues.items():
+            if account not in self._oldest:
+                account.line_tag = max(account.line_tag, self._virtual_time)
+            tag = account.line_tag
+            for need in _by_priority(queue, account.has_passed_oldest, now):
+                tags[need] = tag = tag + _length(need)
+        self._oldest = {account: queue[0] for account, queue in queues.items()}
+        return sorted(tags, key=tags.__getitem__)
+
+    def note_served(self, need: Need) -> None:
+        account = need.account
+        account.line_tag += _length(need)
+        account.has_passed_oldest = need is not self._oldest[account]
+        self._virtual_time = max(self._virtual_time, account.line_tag)
 
 
-def line_up(view: EngineView, tracker: Tracker, settings: PolicySettings) -> Line:
-    turns = list(tracker.held)
-    line = Line(turns[: settings.front_turns], [])
-    owned, read_at = view.owned_tokens, view.read_at
-    small_tokens = max(small_turn_tokens(rank, settings) for rank in view.state.ranks)
-    for turn in turns[settings.front_turns :]:
-        program = turn.program
-        if turn.prompt_tokens <= small_tokens or program.id in owned or program.served_at >= read_at:
-            line.front.append(turn)
-        else:
-            line.back.append(turn)
-    # They all have one home, and a rank with nothing in the front would not be looked at, even if it were idle.
-    if line.back and all(view.home(turn.program) is not view.home(line.back[0].program) for turn in line.front):
-        line.front.append(line.back.pop(0))
-    return line
+def _length(need: Need) -> float:
+    return (need.read_s + need.prefill_s) / need.account.share
+
+
+def _by_priority(queue: list[Need], has_passed_oldest: bool, now: float) -> Iterator[Need]:
+    """Once the oldest turn is past its deadline, it and the highest priority go by turns. So neither starves."""
+    if len({need.turn.terms.priority for need in queue}) == 1:
+        yield from queue
+        return
+    by_age, by_priority = deque(queue), deque(sorted(queue, key=lambda need: -need.turn.terms.priority))
+    gone: set[Need] = set()
+    for _ in queue:
+        for waiting in (by_age, by_priority):
+            while waiting[0] in gone:
+                waiting.popleft()
+        need = by_age[0] if has_passed_oldest and now >= by_age[0].deadline else by_priority[0]
+        has_passed_oldest = need is not by_age[0]
+        gone.add(need)
+        yield need

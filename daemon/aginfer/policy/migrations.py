@@ -3,46 +3,49 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
-from aginfer.policy.ranking import HELD_VALUE, IN_ENGINE_VALUE, Ranking
+from aginfer.policy.ranking import IN_ENGINE_VALUE, Ranking
 from aginfer.policy.settings import PolicySettings
 from aginfer.policy.view import in_memory
+from aginfer.programs.model import Turn
 from aginfer.protocol import Migration, RankState, Tier, Unit
 
 
-def plan_migrations(rank: RankState, ranking: Ranking, fetches: list[str], settings: PolicySettings) -> list[Migration]:
+def plan_migrations(
+    rank: RankState, ranking: Ranking, reading: Iterable[Turn], settings: PolicySettings
+) -> list[Migration]:
     hbm, dram, thresholds = rank.tiers["hbm"], rank.tiers["dram"], settings.thresholds
     # A second copy of what is in HBM gives way to anything, so it counts as room.
     only_in_dram = [unit for unit in rank.units if "dram" in unit.tiers and "hbm" not in unit.tiers]
     only_on_disk = [unit for unit in rank.units if not in_memory(unit)]
     dram_tokens = _tokens(only_in_dram) + _tokens(unit for unit in only_on_disk if unit.locked)
+    values = {context.owner: value for context, value in ranking.values.items()}
+    spillable = {context.owner for context in ranking.spillable}
     plan: list[Migration] = []
 
     def move(unit: Unit, add: tuple[Tier, ...], remove: tuple[Tier, ...]) -> None:
         plan.append(Migration(rank=rank.rank, hash=unit.hash, tokens=unit.tokens, add_tiers=add, remove_tiers=remove))
 
     def value(unit: Unit) -> float:
-        return max(ranking.values.get(program, 0.0) for program in unit.programs)
+        return max(values.get(program, 0.0) for program in unit.programs)
 
     def can_spill(unit: Unit) -> bool:
-        return all(program in ranking.spillable or program not in ranking.values for program in unit.programs)
+        return all(program in spillable or program not in values for program in unit.programs)
 
-    for path in _paths_to_read(only_on_disk, fetches):
+    for path in _paths_to_read(only_on_disk, [turn.context.owner for turn in reading]):
         # One that does not fit yet still counts, and so has room made for it.
         dram_tokens += _tokens(path)
         if dram_tokens <= dram.capacity_tokens:
             move(path[-1], ("dram",), ())
 
-    if ranking.spillable and (disk := rank.tiers.get("disk")):
+    if spillable and (disk := rank.tiers.get("disk")):
         # A read locks the unit above it too.
         anchors = {unit.parent for unit in only_on_disk if unit.locked}
         writing = [unit for unit in only_in_dram if unit.locked and unit.hash not in anchors]
         # Until the disk's pace is known, one unit goes at a time.
-        backlog_tokens = settings.write_backlog_s / rank.disk_write_token_s if rank.disk_write_token_s else 1
+        backlog_tokens = settings.lookahead_s / rank.disk_write_token_s if rank.disk_write_token_s else 1
         excess = dram_tokens - settings.dram_fill * dram.capacity_tokens - _tokens(filter(can_spill, writing))
         excess = min(excess, backlog_tokens - _tokens(writing))
-        # The store makes room by itself, from its oldest pages, but it must not lose those of a held turn.
-        room = disk.capacity_tokens - _tokens(unit for unit in only_on_disk if value(unit) >= HELD_VALUE)
-        for unit in _least_valuable(only_in_dram, value, can_spill, excess, room):
+        for unit in _least_valuable(only_in_dram, value, can_spill, excess, disk.capacity_tokens):
             move(unit, ("disk",), ("dram",))
 
     if hbm.pressure > thresholds.theta_hi:

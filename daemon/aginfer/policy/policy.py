@@ -1,81 +1,151 @@
-"""One pass of the policy."""
+"""One pass of the policy, and what it does between passes."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from aginfer.policy.announcer import Announcer
-from aginfer.policy.gate import Admission, GateDecision, decide_gate
-from aginfer.policy.line import line_up
+from aginfer.policy.costs import CostModel
+from aginfer.policy.disk import DiskWatch
+from aginfer.policy.gate import Admission, Gate, Obstacle
+from aginfer.policy.load import Load, load_of
 from aginfer.policy.migrations import plan_migrations
-from aginfer.policy.needs import needs_of
-from aginfer.policy.ranking import IN_ENGINE_VALUE, disk_pays, in_engine_value, open_value, rank
+from aginfer.policy.needs import Estimator
+from aginfer.policy.ranking import IN_ENGINE_VALUE, Ranking
 from aginfer.policy.settings import PolicySettings
+from aginfer.policy.shares import Shares
 from aginfer.policy.view import EngineView
-from aginfer.programs.model import Turn
+from aginfer.programs.model import Context, Outcome, Turn
 from aginfer.programs.tracker import Tracker
-from aginfer.protocol import Hint, Mark, Migration
+from aginfer.protocol import Hint, Mark, Migration, RankState
 
 
-@dataclass(frozen=True)
+@dataclass
 class Decisions:
-    gate: GateDecision
-    marks: list[Mark]
-    migrations: list[Migration]
-    hints: list[Hint]
+    admissions: list[Admission] = field(default_factory=list)
+    marks: list[Mark] = field(default_factory=list)
+    migrations: list[Migration] = field(default_factory=list)
+    hints: list[Hint] = field(default_factory=list)
+
+
+@dataclass
+class _Rank:
+    """What is kept for one data-parallel rank."""
+
+    gate: Gate
+    disk: DiskWatch
+    estimator: Estimator = field(init=False)
 
 
 class Policy:
-    """It remembers only what it has already said, so as not to repeat it, and which ranks it has closed."""
-
-    def __init__(self, settings: PolicySettings) -> None:
+    def __init__(self, settings: PolicySettings, tracker: Tracker) -> None:
         self.settings = settings
+        self.tracker = tracker
+        self.costs = CostModel()
+        self.shares = Shares(settings.target_wait_s)
         self._announcer = Announcer()
         self._view: EngineView | None = None
+        self._ranks: list[_Rank] = []
         self._arrivals: set[str] = set()
-        self._closed_ranks: set[int] = set()
 
-    def on_arrival(self, turn: Turn, view: EngineView | None) -> Admission | None:
-        """None leaves the turn held until a pass admits it. With no view the gate is open."""
-        self._arrivals.add(turn.program.id)
+    def decide(self, view: EngineView | None, now: float) -> Decisions:
+        tracker, earlier, self._view = self.tracker, self._view, view
+        arrivals, self._arrivals, ended = self._arrivals, set(), tracker.take_ended()
         if view is None:
-            return Admission(turn, "open", turn.prompt_tokens - turn.repeated_tokens)
-        needs = needs_of(turn, view, self.settings)
-        if needs.is_warm and view.home(turn.program).rank not in self._closed_ranks:
-            return Admission(turn, "warm", needs.missing_tokens)
-        return None
-
-    def decide(self, view: EngineView | None, tracker: Tracker, ended: list[str], now: float) -> Decisions:
-        arrivals, self._arrivals = self._arrivals, set()
-        earlier, self._view = self._view, view
-        if view is None:
-            return self._decide_blind(tracker, arrivals, now)
-        if earlier is None or earlier.state.epoch != view.state.epoch:
+            return self._decide_blind(arrivals, now)
+        if earlier is None or earlier.state.epoch != view.state.epoch or len(self._ranks) != len(view.state.ranks):
             self._announcer.start_over(view.state.max_stamp, view.state.paused)
+            self._ranks = [_Rank(Gate(self.settings, self.shares), DiskWatch(self.settings)) for _ in view.state.ranks]
         self._announcer.keep_above(view.state.max_stamp)
+        self.shares.review((turn.terms for turn in (*tracker.held, *tracker.in_engine)), now)
 
-        line = line_up(view, tracker, self.settings)
-        ranking = rank(view, tracker, line.front, self.settings, now)
-        gate = decide_gate(view, tracker, line, ranking, self.settings, now)
-        self._closed_ranks = gate.closed_ranks
-        for program in gate.parked:
-            if disk_pays(program.tokens, view.home(program), tracker):
-                ranking.spillable.add(program.id)
-        for admission in gate.admissions:
-            ranking.values[admission.turn.program.id] = in_engine_value(admission.turn, tracker)
-        migrations = []
-        # A second plan from one reading would repeat the first.
-        if view is not earlier:
-            for state in view.state.ranks:
-                migrations += plan_migrations(state, ranking, gate.fetches, self.settings)
-        paused = {turn.program.id: None for turn in line.front if ranking.values[turn.program.id] < IN_ENGINE_VALUE}
-        marks = self._announcer.marks(paused, ended, now)
-        # Where nobody comes back there is nothing to rank, and with 0 the engine evicts and copies as stock does.
-        values = dict.fromkeys(ranking.values, 0.0) if tracker.is_one_shot else ranking.values
-        return Decisions(gate, marks, migrations, self._announcer.hints(values, now))
+        decisions, paused = Decisions(), []
+        values: dict[str, float] = {}
+        for rank, state, contexts in zip(self._ranks, view.state.ranks, self._contexts_by_rank(view), strict=True):
+            if view is not earlier:
+                self.costs.observe(state)
+            ranking = self._plan(rank, view, state, contexts, now)
+            decisions.admissions += rank.gate.release()
+            ranking.rank_open(rank.gate)
+            self._clear_the_way(rank, ranking)
+            # A second plan from one reading would repeat the first.
+            if view is not earlier:
+                decisions.migrations += plan_migrations(state, ranking, rank.gate.reading, self.settings)
+            values |= {context.owner: value for context, value in ranking.values.items()}
+            paused += [turn.context.owner for turn in (*rank.gate.warm, *rank.gate.reading)]
+        decisions.marks = self._announcer.marks(dict.fromkeys(paused), ended, now)
+        decisions.hints = self._announcer.hints(values, now)
+        return decisions
 
-    def _decide_blind(self, tracker: Tracker, arrivals: set[str], now: float) -> Decisions:
+    def on_arrival(self, turn: Turn, *, is_blind: bool) -> list[Admission] | None:
+        """None if the turn is cold, and so needs a pass."""
+        self._arrivals.add(turn.context.owner)
+        if is_blind:
+            return [Admission(turn, "open")]
+        if self._view is None:
+            return None
+        rank = self._ranks[self._view.home(turn.context)]
+        if not (need := rank.estimator.need(turn)).is_warm:
+            return None
+        rank.gate.add_warm(need)
+        return rank.gate.release()
+
+    def on_finish(self, turn: Turn, outcome: Outcome | None, now: float) -> list[Admission]:
+        if outcome and turn.admitted_at is not None:
+            tokens = turn.prompt_tokens
+            self.shares.charge(self.shares.account(turn.terms), self.costs.hit_s(tokens, outcome.output_tokens or 0))
+            self.costs.observe_turn(turn.cached_tokens, tokens, (turn.first_token_at or now) - turn.admitted_at)
+        for rank in self._ranks:
+            rank.gate.remove(turn)
+        return [admission for rank in self._ranks for admission in rank.gate.release()]
+
+    def obstacle(self, turn: Turn) -> Obstacle | None:
+        return next(filter(None, (rank.gate.obstacle(turn) for rank in self._ranks)), None)
+
+    def load(self, now: float) -> Load:
+        loads = [load_of(rank.gate, self.costs, self.settings, now) for rank in self._ranks] or [Load()]
+        return Load(sum(load.ratio for load in loads) / len(loads), max(load.expected_wait_s for load in loads))
+
+    def _contexts_by_rank(self, view: EngineView) -> list[list[Context]]:
+        """Those that are open or have KV. Most of the others ended long ago."""
+        tracker = self.tracker
+        contexts: dict[Context, None] = {}
+        for owner, dp_rank in view.dp_ranks.items():
+            if context := tracker.contexts.get(owner):
+                context.dp_rank, contexts[context] = dp_rank, None
+        contexts |= dict.fromkeys(tracker.idle_from(view.read_at))
+        contexts |= dict.fromkeys(turn.context for turn in (*tracker.held, *tracker.in_engine))
+        by_rank: list[list[Context]] = [[] for _ in view.state.ranks]
+        for context in contexts:
+            by_rank[view.home(context)].append(context)
+        return by_rank
+
+    def _plan(self, rank: _Rank, view: EngineView, state: RankState, contexts: list[Context], now: float) -> Ranking:
+        tracker, has_disk, here = self.tracker, rank.disk.is_usable(state, now), set(contexts)
+        ranking = Ranking(view, state, self.costs, self.shares, self.settings, now)
+        in_engine = [turn for turn in tracker.in_engine if turn.context in here]
+        capacity = ranking.count(contexts, in_engine, tracker, has_disk=has_disk)
+        rank.estimator = Estimator(
+            view, state, tracker.prefixes, self.costs, self.shares, self.settings, has_disk=has_disk
+        )
+        rank.gate.plan([rank.estimator.need(turn) for turn in tracker.held if turn.context in here], capacity, now)
+        return ranking
+
+    def _clear_the_way(self, rank: _Rank, ranking: Ranking) -> None:
+        """When the line is due, have the disk make room for its front, as far ahead as it should have work."""
+        gate, front, seconds = rank.gate, [], 0.0
+        for need in gate.cold.values() if gate.is_due else ():
+            if seconds >= self.settings.lookahead_s or not (gate.capacity.disk_keeps or need.stored_tokens):
+                break
+            front.append(need)
+            seconds += need.read_s + need.prefill_s
+        if front and (short_tokens := sum(need.missing_tokens for need in front) - gate.capacity.room_tokens) > 0:
+            ranking.make_room(short_tokens, {turn.context for turn in (*gate.reading, *(n.turn for n in front))})
+        rank.disk.is_awaited = bool(gate.reading or (front and gate.obstacle(front[0].turn) == "no_room"))
+
+    def _decide_blind(self, arrivals: Iterable[str], now: float) -> Decisions:
         """The gate opens, and only traffic makes orders. That is how a dead engine matters only if it is needed."""
-        gate = GateDecision([admission for turn in tracker.held if (admission := self.on_arrival(turn, None))])
-        values = dict.fromkeys(arrivals, IN_ENGINE_VALUE)
-        values |= {program.id: open_value(program) for program in tracker.open_programs.values()}
+        tracker, self._ranks = self.tracker, []
+        owners = [*arrivals, *(turn.context.owner for turn in (*tracker.held, *tracker.in_engine))]
         self._announcer.forget(arrivals)
-        return Decisions(gate, [], [], self._announcer.hints(values, now))
+        hints = self._announcer.hints(dict.fromkeys(owners, IN_ENGINE_VALUE), now)
+        return Decisions([Admission(turn, "open") for turn in tracker.held], hints=hints)

@@ -1,76 +1,110 @@
-"""The one ranking that the gate, the hints and the migrations all follow."""
+"""What each context's KV is worth, and so who is in the working set. Hints and migrations follow the same values."""
 
-from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 
+from aginfer.policy.capacity import Capacity
+from aginfer.policy.costs import CostModel
+from aginfer.policy.disk import write_pays
+from aginfer.policy.gate import Gate
 from aginfer.policy.settings import PolicySettings
-from aginfer.policy.view import EngineView, locked_share
-from aginfer.programs.model import Program, Turn
+from aginfer.policy.shares import Shares
+from aginfer.policy.view import EngineView, memory_tokens
+from aginfer.programs.model import Context, Turn
 from aginfer.programs.tracker import Tracker
 from aginfer.protocol import RankState
 
 IN_ENGINE_VALUE = 2e6
-"""The least that a program with a turn in the engine is worth."""
-HELD_VALUE = 1e6
-"""The least for one with a held turn. Among those too, the cheapest to rebuild is evicted first."""
-_WRITE_REBUILDS = 3
-"""A disk whose writes take longer than this many rebuilds cannot make room as fast as the gate hands it out."""
+"""The least that a context with a turn in the engine is worth."""
+NEXT_VALUE = 1e6
+"""The least for one whose held turn enters as soon as the engine can take it."""
+_SOONEST_SHARE = 0.3
+"""Of the target wait. Returns sooner than this count much alike, so among them the cheapest to rebuild goes."""
 
 
-@dataclass(frozen=True)
 class Ranking:
-    values: dict[str, float] = field(default_factory=dict)
-    """What a token of each program's KV is worth. Programs with nothing in memory may be left out."""
-    spillable: set[str] = field(default_factory=set)
-    """Programs that may go to disk."""
-    committed_tokens: dict[int, float] = field(default_factory=lambda: defaultdict(float))
-    """On each rank, the memory of the programs that do not yield their place to a held turn."""
-    busy_ranks: set[int] = field(default_factory=set)
+    """One pass over one data-parallel rank: `count` before the gate decides, and `rank_open` after."""
 
+    def __init__(
+        self, view: EngineView, rank: RankState, costs: CostModel, shares: Shares, settings: PolicySettings, now: float
+    ) -> None:
+        self._view = view
+        self._rank = rank
+        self._costs = costs
+        self._shares = shares
+        self._settings = settings
+        self._now = now
+        self.values: dict[Context, float] = {}
+        """The GPU time that a token of each saves for each second that it stays, in first tokens of a prompt."""
+        self.working_set: dict[Context, float] = {}
+        """Those that are open, or expected within the horizon, with the memory that each takes."""
+        self.spillable: set[Context] = set()
 
-def open_value(program: Program) -> float:
-    return IN_ENGINE_VALUE if program.in_engine else HELD_VALUE
+    def count(
+        self, contexts: Iterable[Context], in_engine: list[Turn], tracker: Tracker, *, has_disk: bool
+    ) -> Capacity:
+        view, settings, rates = self._view, self._settings, {}
+        for context in contexts:
+            if not context.turns:
+                rate = rates[context] = tracker.return_rate_per_s(context, self._now) * self._favour(context)
+                self.values[context] = self._value(rate, view.cached_tokens(context))
+            if context.turns or rate * settings.horizon * settings.target_wait_s >= 1:
+                self.working_set[context] = view.footprint_tokens(context)
 
+        room_tokens = settings.fill * memory_tokens(self._rank) - sum(self.working_set.values())
+        capacity = Capacity(self._rank, room_tokens, len(self.working_set))
+        capacity.disk_keeps = has_disk and self._disk_keeps()
+        if capacity.disk_keeps:
+            self.spillable = {context for context, rate in rates.items() if self._is_worth_spilling(context, rate)}
+        prefilled_at = 0.0
+        for turn in in_engine:
+            capacity.enter(turn, self.working_set[turn.context] / len(turn.context.turns))
+            if 2 * turn.cached_tokens < turn.prompt_tokens:
+                started_at = max(prefilled_at, turn.admitted_at or 0.0)
+                prefilled_at = started_at + self._costs.prefill_s(turn.cached_tokens, turn.prompt_tokens)
+        capacity.backlog_s = max(0.0, prefilled_at - self._now)
+        return capacity
 
-def in_engine_value(turn: Turn, tracker: Tracker) -> float:
-    """When the engine's queue outgrows memory, LRU would evict its head. This evicts the cheapest to rebuild."""
-    return IN_ENGINE_VALUE * tracker.prefill.cost_per_token(turn.prompt_tokens)
+    def rank_open(self, gate: Gate) -> None:
+        """A context with several turns open takes the value of the furthest along."""
+        values, cost, settings = self.values, self._costs.relative_token_cost, self._settings
+        for turn, need in gate.cold.items():
+            if turn.context.owner in self._view.owned_tokens:
+                wait_s = max(gate.expected_at[turn], need.deadline, self._now + settings.lookahead_s) - self._now
+                values[turn.context] = self._value(self._favour(turn.context) / wait_s, need.cached_tokens)
+                if gate.capacity.disk_keeps and wait_s > settings.lookahead_s:
+                    self.spillable.add(turn.context)
+        for turn in (*gate.warm, *gate.reading):
+            values[turn.context] = NEXT_VALUE * (2 - 1 / cost(turn.prompt_tokens))
+            self.spillable.discard(turn.context)
+        for turn in gate.capacity.turns:
+            values[turn.context] = IN_ENGINE_VALUE * cost(turn.prompt_tokens)
+            self.spillable.discard(turn.context)
 
+    def make_room(self, tokens: float, spared: set[Context]) -> None:
+        """Let the least valuable of the working set go to disk, however soon they are expected."""
+        for context in sorted(self.working_set.keys() & self.values.keys(), key=lambda c: (self.values[c], c.owner)):
+            if tokens <= 0 or self.values[context] >= IN_ENGINE_VALUE:
+                return
+            if context not in spared:
+                self.spillable.add(context)
+                tokens -= self.working_set[context]
 
-def read_pays(tokens: int, home: RankState, tracker: Tracker) -> bool:
-    """A read delays its own turn alone, and a rebuild every turn on its rank as well."""
-    rebuild_delay_s = tracker.prefill.seconds(0, tokens) * (1 + home.running + home.queued)
-    return "disk" in home.tiers and tokens * home.disk_read_token_s < rebuild_delay_s
+    def _disk_keeps(self) -> bool:
+        view, rank, members = self._view, self._rank, self.working_set
+        stored_tokens = sum(view.kept_tokens(context) - view.cached_tokens(context) for context in members)
+        largest = max((c.turns[0].prompt_tokens if c.turns else c.tokens for c in members), default=0)
+        has_room = rank.tiers["disk"].capacity_tokens - stored_tokens > (1 - self._settings.fill) * memory_tokens(rank)
+        return has_room and write_pays(largest, rank, self._costs)
 
+    def _is_worth_spilling(self, context: Context, rate: float) -> bool:
+        tokens = self._view.cached_tokens(context)
+        trip_s = self._costs.prefill_s(0, tokens) + tokens * self._rank.disk_read_token_s
+        return rate * self._settings.spill_trips * trip_s < 1 and write_pays(tokens, self._rank, self._costs)
 
-def disk_pays(tokens: int, home: RankState, tracker: Tracker) -> bool:
-    """Whether a program of this size is worth writing, to be read later."""
-    write_s = tokens * home.disk_write_token_s
-    return read_pays(tokens, home, tracker) and write_s < _WRITE_REBUILDS * tracker.prefill.seconds(0, tokens)
+    def _value(self, rate: float, tokens: int) -> float:
+        soonest_s = _SOONEST_SHARE * self._settings.target_wait_s
+        return rate / (1 + rate * soonest_s) * self._costs.relative_token_cost(tokens)
 
-
-def rank(view: EngineView, tracker: Tracker, held: list[Turn], settings: PolicySettings, now: float) -> Ranking:
-    ranking = Ranking()
-    values, committed = ranking.values, ranking.committed_tokens
-    for program in dict.fromkeys(turn.program for turn in (*tracker.in_engine, *held)):
-        home = view.home(program)
-        committed[home.rank] += view.footprint_tokens(program)
-        if program.in_engine:
-            values[program.id] = in_engine_value(program.turns[0], tracker)
-            ranking.busy_ranks.add(home.rank)
-        else:
-            values[program.id] = HELD_VALUE * (2 - 1 / tracker.prefill.cost_per_token(view.cached_tokens(program)))
-
-    # Most tracked programs ended long ago and own nothing, so the owners are the shorter list.
-    for idle in (*map(tracker.programs.get, view.owned_tokens), *tracker.idle_from(view.read_at)):
-        if idle is None or idle.id in values or not (tokens := view.cached_tokens(idle)):
-            continue
-        home, rate = view.home(idle), tracker.return_rate_per_s(idle, now)
-        values[idle.id] = rate * tracker.prefill.cost_per_token(tokens)
-        is_slack = locked_share(home) < settings.slack_locked_share
-        spill_after_s = settings.spill_after_s + settings.spill_after_reads * tokens * home.disk_read_token_s
-        if 0 < rate * spill_after_s < 1 and disk_pays(tokens, home, tracker):
-            ranking.spillable.add(idle.id)
-        elif rate * (settings.slack_yield_after_s if is_slack else settings.yield_after_s) >= 1:
-            committed[home.rank] += view.footprint_tokens(idle)
-    return ranking
+    def _favour(self, context: Context) -> float:
+        """An account draws GPU time through its places in memory. The square pulls it firmly to its share."""
+        return self._shares.favour(context.terms) ** 2

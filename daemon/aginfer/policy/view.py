@@ -1,12 +1,10 @@
-"""The engine's state, summed by program."""
+"""The engine's state, summed by context."""
 
-from collections import Counter, defaultdict
+import zlib
+from collections import defaultdict
 
-from aginfer.programs.model import Program, Turn
+from aginfer.programs.model import Context
 from aginfer.protocol import EngineState, RankState, Unit
-
-_QUEUE_REPORT_LAG_S = 0.5
-"""How long an admitted request may take to reach the scheduler, and so to show in a reading."""
 
 
 def in_memory(unit: Unit) -> bool:
@@ -17,56 +15,52 @@ def memory_tokens(rank: RankState) -> int:
     return rank.tiers["hbm"].capacity_tokens + rank.tiers["dram"].capacity_tokens
 
 
-def locked_share(rank: RankState) -> float:
-    return rank.tiers["hbm"].locked_tokens / rank.tiers["hbm"].capacity_tokens
-
-
 class EngineView:
     def __init__(self, state: EngineState, read_at: float) -> None:
         """`read_at` is when the state was asked for, so whatever happened before then is in it."""
         self.state = state
         self.read_at = read_at
         self.owned_tokens: dict[str, int] = defaultdict(int)
+        self.dp_ranks: dict[str, int] = {}
+        self.being_read: set[str] = set()
         self._cached_tokens: dict[str, int] = defaultdict(int)
         self._shared_savings: dict[str, float] = defaultdict(float)
-        self._being_read: set[str] = set()
-        self._homes: dict[str, RankState] = {}
-        for rank in state.ranks:
+        for index, rank in enumerate(state.ranks):
             for unit in rank.units:
                 cached = unit.tokens if in_memory(unit) else 0
                 if unit.locked and not cached:
-                    self._being_read.update(unit.programs)
+                    self.being_read.update(unit.programs)
                 savings = cached - cached / len(unit.programs)
-                for program in unit.programs:
-                    self.owned_tokens[program] += unit.tokens
-                    self._cached_tokens[program] += cached
-                    self._shared_savings[program] += savings
-                    self._homes[program] = rank
-        residents = Counter(rank.rank for rank in self._homes.values())
-        self._emptiest = min(state.ranks, key=lambda rank: residents[rank.rank])
+                for owner in unit.programs:
+                    self.owned_tokens[owner] += unit.tokens
+                    self._cached_tokens[owner] += cached
+                    self._shared_savings[owner] += savings
+                    self.dp_ranks[owner] = index
 
-    def home(self, program: Program) -> RankState:
-        """The data-parallel rank that has its KV. With none it is a guess, by the rule that places new programs."""
-        return self._homes.get(program.id, self._emptiest)
+    def home(self, context: Context) -> int:
+        """The index of the data-parallel rank that has its KV, or last had. Those not yet placed are spread evenly."""
+        if (ranks := len(self.state.ranks)) == 1:
+            return 0
+        if context.dp_rank is not None:
+            return context.dp_rank % ranks
+        placed = context.program.main.dp_rank
+        return (zlib.crc32(context.program.id.encode()) if placed is None else placed) % ranks
 
-    def cached_tokens(self, program: Program) -> int:
-        """How much of the program is in HBM or DRAM. A turn served since the reading is taken to be there whole."""
-        return program.tokens if program.served_at >= self.read_at else self._cached_tokens.get(program.id, 0)
+    def cached_tokens(self, context: Context) -> int:
+        """How much of it is in HBM or DRAM. A turn served since the reading is taken to be there whole."""
+        return context.tokens if context.served_at >= self.read_at else self._cached_tokens.get(context.owner, 0)
 
-    def kept_tokens(self, program: Program) -> int:
+    def kept_tokens(self, context: Context) -> int:
         """How much of it is in any tier."""
-        return program.tokens if program.served_at >= self.read_at else self.owned_tokens.get(program.id, 0)
+        return context.tokens if context.served_at >= self.read_at else self.owned_tokens.get(context.owner, 0)
 
-    def has_seen(self, turn: Turn) -> bool:
-        return turn.admitted_at is not None and self.read_at >= turn.admitted_at + _QUEUE_REPORT_LAG_S
-
-    def is_being_read(self, program: Program) -> bool:
-        return program.id in self._being_read
-
-    def footprint_tokens(self, program: Program) -> float:
+    def footprint_tokens(self, context: Context) -> float:
         """The memory that it holds, or soon will. A shared prefix is divided among its owners."""
-        tokens = self.cached_tokens(program)
-        for turn in program.turns:
+        tokens = cached = self.cached_tokens(context)
+        for turn in context.turns:
             if turn.admitted_at is not None:
-                tokens = max(tokens, turn.prompt_tokens)
-        return max(0.0, tokens - self._shared_savings.get(program.id, 0.0))
+                # What it was to find beyond its own KV is another's, and counted there.
+                tokens = max(
+                    tokens, turn.prompt_tokens - max(0, turn.cached_tokens - max(cached, turn.repeated_tokens))
+                )
+        return max(0.0, tokens - self._shared_savings.get(context.owner, 0.0))

@@ -4,18 +4,16 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from itertools import pairwise
 
-_EDGES_S = [0.0, *(0.125 * 2 ** (step / 2) for step in range(32))]
-_WIDTHS_S = [high - low for low, high in pairwise(_EDGES_S)]
-_BINS = len(_WIDTHS_S)
+_EDGES = [0.0, *(2 ** (step / 2) for step in range(-18, 14))]
+"""In units of the target wait."""
+_WIDTHS = [high - low for low, high in pairwise(_EDGES)]
+_BINS = len(_WIDTHS)
 _PRIOR_HAZARD = 0.12
 """Before anything is seen, each bin is as likely to end a pause as the last: a heavy tail, as agents have."""
 _PRIOR_WEIGHT = 4.0
 _MEMORY = 4000
 _MAX_KINDS = 64
-
-
-def _bin(idle_s: float) -> int:
-    return min(bisect_right(_EDGES_S, max(idle_s, 0.0)), _BINS) - 1
+_FINAL_SHARE = 0.02
 
 
 class _Pauses:
@@ -27,8 +25,8 @@ class _Pauses:
         self.ongoing = [0.0] * _BINS
         self._count = 0
 
-    def add(self, idle_s: float, returned: bool) -> None:
-        (self.returned if returned else self.abandoned)[_bin(idle_s)] += 1
+    def add(self, index: int, returned: bool) -> None:
+        (self.returned if returned else self.abandoned)[index] += 1
         self._count += 1
         if self._count > _MEMORY:
             self._count //= 2
@@ -49,7 +47,8 @@ class _Pauses:
 class ReturnTimes:
     """One distribution for each kind of pause. A rare kind leans on the distribution of all."""
 
-    def __init__(self) -> None:
+    def __init__(self, unit_s: float) -> None:
+        self._unit_s = unit_s
         self._all = _Pauses()
         self._kinds: dict[str | None, _Pauses] = {}
         self._overall = [_PRIOR_HAZARD] * _BINS
@@ -57,9 +56,9 @@ class ReturnTimes:
         self._rates: dict[tuple[str | None, int], float] = {}
 
     def observe(self, kind: str, idle_s: float, *, returned: bool) -> None:
-        self._all.add(idle_s, returned)
+        self._all.add(self._bin(idle_s), returned)
         pauses = self._kinds[kind] = self._kinds.pop(kind) if kind in self._kinds else _Pauses()
-        pauses.add(idle_s, returned)
+        pauses.add(self._bin(idle_s), returned)
         if len(self._kinds) > _MAX_KINDS:
             del self._kinds[next(iter(self._kinds))]
 
@@ -68,7 +67,7 @@ class ReturnTimes:
         for pauses in (self._all, *self._kinds.values()):
             pauses.ongoing = [0.0] * _BINS
         for kind, idle_s in ongoing:
-            index = _bin(idle_s)
+            index = self._bin(idle_s)
             self._all.ongoing[index] += 1
             if kind not in self._kinds and len(self._kinds) < _MAX_KINDS:
                 self._kinds[kind] = _Pauses()
@@ -80,18 +79,28 @@ class ReturnTimes:
 
     def hit_rate_per_s(self, kind: str | None, idle_s: float) -> float:
         """Returns for each second that the program's KV is kept, if it is kept for the best length of time."""
-        key = kind, _bin(idle_s)
+        key = kind, self._bin(idle_s)
         if key not in self._rates:
             if kind not in self._hazards:
                 self._hazards[kind] = self._kinds[kind].hazards(self._overall) if kind in self._kinds else self._overall
-            self._rates[key] = _best_rate(self._hazards[kind], key[1])
+            self._rates[key] = _best_rate(self._hazards[kind], key[1]) / self._unit_s
         return self._rates[key]
+
+    def is_final(self, kind: str | None, idle_s: float) -> bool:
+        """Whether a pause has outlasted the target wait, and is of a kind that hardly any has come back from."""
+        if idle_s < self._unit_s or (pauses := self._kinds.get(kind)) is None:
+            return False
+        unfinished = sum(pauses.abandoned) + sum(pauses.ongoing)
+        return sum(pauses.returned) + 1 < _FINAL_SHARE * unfinished
+
+    def _bin(self, idle_s: float) -> int:
+        return min(bisect_right(_EDGES, max(idle_s, 0.0) / self._unit_s), _BINS) - 1
 
 
 def _best_rate(hazards: list[float], start: int) -> float:
-    best, away, kept_s = 0.0, 1.0, 0.0
+    best, away, kept = 0.0, 1.0, 0.0
     for index in range(start, _BINS):
-        kept_s += away * (1 - hazards[index] / 2) * _WIDTHS_S[index]
+        kept += away * (1 - hazards[index] / 2) * _WIDTHS[index]
         away *= 1 - hazards[index]
-        best = max(best, (1 - away) / kept_s)
+        best = max(best, (1 - away) / kept)
     return best

@@ -1,22 +1,18 @@
-"""Programs and their open turns. A turn arrives, is admitted, gives its first token and finishes."""
+"""Programs, their contexts and their open turns. A turn arrives, is admitted, gives its first token and finishes."""
 
 from collections.abc import Iterator, Mapping
 
+from aginfer.programs import contexts
 from aginfer.programs.classes import PLAIN_TERMS, Terms
-from aginfer.programs.model import Outcome, Program, Prompt, Turn
-from aginfer.programs.prefill import PrefillCost
+from aginfer.programs.model import Context, Outcome, Program, Prompt, Turn
+from aginfer.programs.places import Places
+from aginfer.programs.prefixes import Prefixes
 from aginfer.programs.returns import ReturnTimes
+from aginfer.protocol import SIDE_MARK, program_of_owner
 
 _REVIEW_INTERVAL_S = 2.0
 _TOMBSTONE_S = 30.0
 _END_REPEAT_S = 2.0
-_SHORTEST_REWRITE_TOKENS = 256
-_BURST_HALF_LIFE_S = 30.0
-_LONGEST_BURST_TURNS = 20
-_SHARE_WINDOW_TURNS = 32
-_ONE_SHOT_SHARE = 0.02
-_ONE_SHOT_EXPIRY_S = 60.0
-"""Otherwise every request of the last hour would still own the system prompt, and be ranked in each pass."""
 
 
 class TooManyPrograms(Exception):
@@ -24,72 +20,63 @@ class TooManyPrograms(Exception):
 
 
 class Tracker:
-    def __init__(self, idle_expiry_s: float, max_programs: int) -> None:
+    def __init__(self, idle_expiry_s: float, max_programs: int, target_wait_s: float) -> None:
         self._idle_expiry_s = idle_expiry_s
         self._max_programs = max_programs
         self._token_scale = 1.0
-        self._continuing_share = 1.0
-        self._reviewed_at = self._first_token_at = float("-inf")
+        self._sides = 0
+        self._reviewed_at = float("-inf")
         self._ended_at: dict[str, float] = {}
         self._newly_ended: dict[str, None] = {}
+        self._places = Places(target_wait_s, max_programs)
         self.programs: dict[str, Program] = {}
-        """Least recently active first."""
+        self.contexts: dict[str, Context] = {}
+        """By owner. In both, the least recently active come first."""
         self.held: dict[Turn, None] = {}
-        """Oldest first."""
         self.in_engine: dict[Turn, None] = {}
-        self.prefilling: dict[Turn, None] = {}
-        self.returns = ReturnTimes()
-        self.prefill = PrefillCost()
-
-    @property
-    def open_programs(self) -> dict[str, Program]:
-        """Those with a turn held or in the engine."""
-        return {turn.program.id: turn.program for turn in (*self.in_engine, *self.held)}
-
-    @property
-    def is_one_shot(self) -> bool:
-        """Hardly any turn served lately continued a program, so the traffic is not from agents that can be followed."""
-        return self._continuing_share < _ONE_SHOT_SHARE
+        """In order of arrival, and of admission."""
+        self.prefixes = Prefixes()
+        self.returns = ReturnTimes(target_wait_s)
 
     def arrive(self, program_id: str, prompt: Prompt, now: float, terms: Terms = PLAIN_TERMS) -> Turn:
-        program = self.programs.get(program_id) or self._add(program_id, now)
-        if not program.turns and program.ending is not None:
-            self.returns.observe(program.ending, now - program.idle_since, returned=True)
+        program = self.programs.get(program_id) or self._add_program(program_id, now)
         scale = 1.0 if prompt.exact else program.token_scale or self._token_scale
         tokens = round(prompt.tokens * scale)
-        # A program adopted from the engine has no prompt on record, and is taken to continue.
-        repeated = round(prompt.repeats(program.prompt) * scale) if program.prompt else program.tokens
-        turn = Turn(program, prompt, now, tokens, min(repeated, tokens), terms)
-        if not program.turns:
-            program.recent_turns *= 0.5 ** ((now - program.idle_since) / _BURST_HALF_LIFE_S)
+        context, repeated = contexts.continued(program, prompt, scale)
+        context = context or self._add_context(program, self._side_owner(program), now)
+        if context.pause is not None:
+            self.returns.observe(context.pause, now - context.idle_since, returned=True)
+        turn = Turn(context, prompt, now, tokens, min(repeated, tokens), terms, marks=prompt.marks())
+        turn.queued_at = self._places.take(turn)
         program.turns.append(turn)
-        program.ended, program.ending = False, None
+        context.turns.append(turn)
+        program.ended, context.pause, context.terms = False, None, terms
         self.held[turn] = None
         return turn
 
-    def admit(self, turn: Turn, missing_tokens: int, now: float) -> None:
+    def admit(self, turn: Turn, cached_tokens: int, now: float) -> None:
         del self.held[turn]
-        turn.admitted_at, turn.missing_tokens = now, missing_tokens
-        self.in_engine[turn] = self.prefilling[turn] = None
-
-    def first_token(self, turn: Turn, now: float) -> None:
-        admitted_at = now if turn.admitted_at is None else turn.admitted_at
-        turn.was_queued = self._first_token_at > admitted_at
-        turn.at_head_s = now - max(admitted_at, self._first_token_at)
-        turn.first_token_at = self._first_token_at = now
-        self.prefilling.pop(turn, None)
+        turn.admitted_at, turn.cached_tokens = now, cached_tokens
+        self.in_engine[turn] = None
+        self.prefixes.add(turn)
 
     def finish(self, turn: Turn, outcome: Outcome | None, now: float) -> None:
         """Every turn must come here, once. With no outcome it failed, or its client left."""
-        program = turn.program
+        context, program = turn.context, turn.program
         program.turns.remove(turn)
+        context.turns.remove(turn)
         self.held.pop(turn, None)
         self.in_engine.pop(turn, None)
-        self.prefilling.pop(turn, None)
-        program.idle_since = now
+        program.idle_since = context.idle_since = now
         self.programs[program.id] = self.programs.pop(program.id)
+        self.contexts[context.owner] = self.contexts.pop(context.owner)
         if outcome is not None:
             self._learn(turn, outcome, now)
+        elif turn.first_token_at is None:
+            self._places.keep(turn, now)
+        for side in contexts.surplus(program):
+            program.contexts.remove(side)
+            self._end_context(side, now)
         if program.ended:
             self.end(program.id, now)
 
@@ -100,27 +87,24 @@ class Tracker:
             return False
         program.ended = True
         if not program.turns:
-            if program.ending is not None:
-                self.returns.observe(program.ending, now - program.idle_since, returned=False)
             del self.programs[program_id]
-            self._bury(program_id, now)
+            for context in program.contexts:
+                self._end_context(context, now)
         return True
 
-    def idle_from(self, since: float) -> Iterator[Program]:
-        """The programs whose latest turn finished at or after `since`, found without a look at the others."""
-        for program in reversed(self.programs.values()):
-            if program.idle_since < since:
+    def idle_from(self, since: float) -> Iterator[Context]:
+        """The contexts whose latest turn finished at or after `since`, found without a look at the others."""
+        for context in reversed(self.contexts.values()):
+            if context.idle_since < since:
                 return
-            yield program
+            yield context
 
-    def return_rate_per_s(self, program: Program, now: float) -> float:
-        """Hits for each second that an idle program's KV is kept. At 0 its eviction is left to LRU."""
-        if self.is_one_shot:
-            return 0.0
-        # A program that rewrites its prompt every turn comes back without needing what it left.
-        return self.returns.hit_rate_per_s(program.ending, now - program.idle_since) / max(1, program.rewrites) ** 4
+    def return_rate_per_s(self, context: Context, now: float) -> float:
+        """Hits for each second that an idle context's KV is kept."""
+        return self.returns.hit_rate_per_s(context.pause, now - context.idle_since) * context.reuse
 
     def take_ended(self) -> list[str]:
+        """The owners that the engine should release."""
         ended, self._newly_ended = list(self._newly_ended), {}
         return ended
 
@@ -129,61 +113,84 @@ class Tracker:
         if now - self._reviewed_at < _REVIEW_INTERVAL_S:
             return
         self._reviewed_at = now
-        idle = [(program, now - program.idle_since) for program in self.programs.values() if not program.turns]
-        for program, idle_s in idle:
-            is_one_off = self.is_one_shot and program.served_turns == 1 and idle_s > _ONE_SHOT_EXPIRY_S
-            if is_one_off or idle_s > self._idle_expiry_s:
+        for program in list(self.programs.values()):
+            if not program.turns and self._has_expired(program, now - program.idle_since):
                 self.end(program.id, now)
-        self.returns.refit((p.ending, idle_s) for p, idle_s in idle if p.ending is not None and not p.ended)
+        paused = (context for context in self.contexts.values() if not context.turns)
+        self.returns.refit((c.pause, now - c.idle_since) for c in paused if c.pause is not None)
 
     def reconcile(self, owned_tokens: Mapping[str, int], now: float) -> None:
         """Adopt the owners that only the engine knows, as after a restart, and repeat the ends that it missed."""
-        for program_id, tokens in owned_tokens.items():
-            if program_id in self._ended_at:
-                if now - self._ended_at[program_id] > _END_REPEAT_S:
-                    self._bury(program_id, now)
-            elif program_id not in self.programs and len(self.programs) < self._max_programs:
-                self.programs[program_id] = Program(program_id, now, tokens)
+        for owner in [owner for owner in owned_tokens if owner not in self.contexts]:
+            program_id = program_of_owner(owner)
+            if owner in self._ended_at:
+                if now - self._ended_at[owner] > _END_REPEAT_S:
+                    self._bury(owner, now)
+            elif program_id in self.programs or len(self.programs) < self._max_programs:
+                program = self.programs.setdefault(program_id, Program(program_id, now))
+                self._add_context(program, owner, now).tokens = owned_tokens[owner]
+                program.contexts.sort(key=lambda context: -context.tokens)
         while self._ended_at and now - next(iter(self._ended_at.values())) > _TOMBSTONE_S:
             del self._ended_at[next(iter(self._ended_at))]
 
-    def _add(self, program_id: str, now: float) -> Program:
+    def _has_expired(self, program: Program, idle_s: float) -> bool:
+        """Were one-shot requests kept as long, each of the last hour's would own the system prompt, and be ranked."""
+        is_one_shot = program.served_turns == 1 and self.returns.is_final(program.main.pause, idle_s)
+        return is_one_shot or idle_s > self._idle_expiry_s
+
+    def _add_program(self, program_id: str, now: float) -> Program:
         if len(self.programs) >= self._max_programs:
             oldest = next((program for program in self.programs.values() if not program.turns), None)
             if oldest is None:
                 raise TooManyPrograms
             self.end(oldest.id, now)
-        self._ended_at.pop(program_id, None)
-        self._newly_ended.pop(program_id, None)
         program = self.programs[program_id] = Program(program_id, now)
+        self._add_context(program, program_id, now)
         return program
 
-    def _bury(self, program_id: str, now: float) -> None:
-        self._ended_at.pop(program_id, None)
-        self._ended_at[program_id] = now
-        self._newly_ended[program_id] = None
+    def _side_owner(self, program: Program) -> str:
+        self._sides += 1
+        owner = f"{program.id}{SIDE_MARK}{self._sides}"
+        return self._side_owner(program) if owner in self.contexts else owner
+
+    def _add_context(self, program: Program, owner: str, now: float) -> Context:
+        self._ended_at.pop(owner, None)
+        self._newly_ended.pop(owner, None)
+        context = self.contexts[owner] = Context(program, owner, now)
+        program.contexts.append(context)
+        return context
+
+    def _end_context(self, context: Context, now: float) -> None:
+        if context.pause is not None:
+            self.returns.observe(context.pause, now - context.idle_since, returned=False)
+        del self.contexts[context.owner]
+        self.prefixes.remove(context)
+        self._bury(context.owner, now)
+
+    def _bury(self, owner: str, now: float) -> None:
+        self._ended_at.pop(owner, None)
+        self._ended_at[owner] = now
+        self._newly_ended[owner] = None
         if len(self._ended_at) > self._max_programs:
             del self._ended_at[next(iter(self._ended_at))]
 
     def _learn(self, turn: Turn, outcome: Outcome, now: float) -> None:
-        program, prompt = turn.program, turn.prompt
+        context, program, prompt = turn.context, turn.program, turn.prompt
         tokens = outcome.prompt_tokens or turn.prompt_tokens
         if outcome.prompt_tokens and prompt.tokens and not prompt.exact:
-            program.token_scale = outcome.prompt_tokens / prompt.tokens
+            scale = outcome.prompt_tokens / prompt.tokens
+            if 2 * tokens >= program.tokens:
+                program.token_scale = scale
             # Weighted by size, since a chat template dwarfs a short prompt.
-            self._token_scale += (program.token_scale - self._token_scale) * min(0.2, prompt.tokens / 2000)
-        if turn.first_token_at is not None:
-            cached = tokens - turn.missing_tokens if outcome.cached_tokens is None else outcome.cached_tokens
-            self.prefill.observe(max(cached, 0), tokens, turn.at_head_s, was_queued=turn.was_queued)
-        self._continuing_share += (bool(program.tokens) - self._continuing_share) / _SHARE_WINDOW_TURNS
-        comparable = min(program.tokens, turn.prompt_tokens)
-        rewritten = comparable >= _SHORTEST_REWRITE_TOKENS and turn.repeated_tokens < comparable / 2
-        program.rewrites = program.rewrites + 1 if rewritten else 0
-        # Most programs that never return show it after their first turn, so that pause is a kind of its own.
-        program.ending = f"{'later' if program.served_turns else 'first'}/{outcome.stop}/{outcome.tool}"
-        program.tokens, program.prompt, program.served_at = tokens, prompt, now
+            self._token_scale += (scale - self._token_scale) * min(0.2, prompt.tokens / 2000)
+        contexts.note_hit(turn, outcome.cached_tokens)
+        contexts.note_served(turn, tokens)
+        # Most contexts that never return show it after their first turn, so that pause is a kind of its own.
+        stage = "later" if context.served_turns else "side" if program.served_turns else "first"
+        context.pause = f"{stage}/{outcome.stop}/{outcome.tool}"
+        context.tokens, context.prompt, context.served_at = tokens, prompt, now
+        context.served_turns += 1
         program.served_turns += 1
-        program.recent_turns = min(program.recent_turns + 1, _LONGEST_BURST_TURNS)
         parent = self.programs.get(program.parent or "")
-        if parent and parent is not program and parent.ending is not None:
-            parent.ending = "subagent"
+        if parent and parent is not program and parent.main.pause is not None:
+            parent.main.pause = "subagent"

@@ -4,6 +4,8 @@ from array import array
 from bisect import bisect_left
 from zlib import crc32
 
+from aginfer.programs.model import landmarks
+
 CHUNK_BYTES = 1024
 TOKEN_IDS = b"\xff,"
 """Starts a prompt of ids with commas between them. No text can start so."""
@@ -49,6 +51,9 @@ class Fingerprint:
         """It is -1 across namespaces."""
         common = min(len(self.chain), len(other.chain))
         return bisect_left(range(common), True, key=lambda index: self.chain[index] != other.chain[index]) - 1
+
+    def marks(self) -> list[int]:
+        return [self.chain[chunks] for chunks in landmarks(len(self.chain) - 1)]
 
     def repeats(self, earlier: "Fingerprint") -> int:
         chunks = self.common_chunks(earlier)

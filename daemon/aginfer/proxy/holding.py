@@ -1,10 +1,11 @@
 """Holds turns at the gate, within limits."""
 
+import asyncio
 from collections import Counter
 
 from starlette.exceptions import HTTPException
 
-from aginfer.control.loop import ControlLoop
+from aginfer.control.loop import ControlLoop, Verdict
 from aginfer.programs.model import Turn
 from aginfer.proxy.errors import RETRY_SOON, SHUTTING_DOWN
 
@@ -21,7 +22,14 @@ class Holding:
         """By name, so that a count outlasts a reload."""
         self._is_draining = False
 
-    async def hold(self, turn: Turn, size_bytes: int) -> None:
+    def submit(self, turn: Turn) -> asyncio.Future[Verdict]:
+        """It is done at once unless the turn is held."""
+        verdict: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
+        # A client that leaves cancels it a moment before its handler closes the accounts.
+        self._loop.submit(turn, lambda word: None if verdict.cancelled() else verdict.set_result(word))
+        return verdict
+
+    async def hold(self, turn: Turn, verdict: asyncio.Future[Verdict], size_bytes: int) -> None:
         """Returns once the turn is admitted, or raises its refusal."""
         name, max_held = turn.terms.traffic_class.name, turn.terms.traffic_class.max_held
         if len(self._loop.tracker.held) > self._max_turns or self._size_bytes + size_bytes > self._max_bytes:
@@ -31,12 +39,12 @@ class Holding:
         self._size_bytes += size_bytes
         self._by_class[name] += 1
         try:
-            verdict = "draining" if self._is_draining else await self._loop.hold(turn)
+            word = "draining" if self._is_draining else await verdict
         finally:
             self._size_bytes -= size_bytes
             self._by_class[name] -= 1
-        if verdict != "admitted":
-            raise HTTPException(503, _DISMISSALS[verdict], RETRY_SOON)
+        if word != "admitted":
+            raise HTTPException(503, _DISMISSALS[word], RETRY_SOON)
 
     def drain(self) -> None:
         self._is_draining = True

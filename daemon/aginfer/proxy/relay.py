@@ -12,6 +12,7 @@ import structlog
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope
 
+from aginfer.protocol import PROGRAM_HEADER
 from aginfer.proxy.background import Background
 from aginfer.proxy.downstream import Downstream
 from aginfer.proxy.errors import RETRY_SOON
@@ -34,7 +35,9 @@ class Progress:
 
     on_first_token: Callable[[], None] = lambda: None
     added: Mapping[str, str] = field(default_factory=dict)
-    """Headers of the daemon's, which go on both the request and its reply."""
+    """Headers of the daemon's, which go on the reply."""
+    owner: str | None = None
+    """Whose KV the engine is told that this is."""
     status: int | None = None
     outcome: Reply | None = None
     """Set if the turn was served."""
@@ -70,15 +73,15 @@ class Relay:
         """Cancelling it closes the connection, which stops the turn."""
         query = quote(scope["query_string"], safe=string.punctuation)
         target = quote(scope["path"]) + (query and f"?{query}")
-        added = encoded(progress.added)
+        headers = forwarded(scope["headers"]) + encoded({PROGRAM_HEADER: progress.owner} if progress.owner else {})
         try:
             with client.waiting():
-                reply = await self._upstream.send(scope["method"], target, forwarded(scope["headers"]) + added, body)
+                reply = await self._upstream.send(scope["method"], target, headers, body)
             progress.status = reply.status
             with contextlib.closing(reply):
                 pump = Pump(reply, client, self._pacer)
                 try:
-                    await pump.run(added, progress.on_first_token)
+                    await pump.run(encoded(progress.added), progress.on_first_token)
                 finally:
                     progress.outcome = pump.outcome()
         except aiohttp.ClientError as error:

@@ -1,5 +1,6 @@
 """The routes that agents use. SGLang's admin routes are not among them."""
 
+import asyncio
 import functools
 import time
 from collections.abc import Awaitable, Callable
@@ -85,7 +86,9 @@ class Proxy:
 
     def set_classes(self, classes: Classes) -> None:
         """Turns that have arrived keep their terms."""
-        self._callers = Callers(self._settings.engine_api_key, classes, self._settings.max_wait_s)
+        self._callers = Callers(self._settings.engine_api_key, classes, self._settings.target_wait_s)
+        for name in classes.by_name:
+            self._metrics.add_class(name)
 
     def routes(self) -> list[Route]:
         tables = (_SCHEDULED, self._schedule), (_RELAYED, self._pass_on), (_RELEASING, self._release)
@@ -112,22 +115,30 @@ class Proxy:
         call = self._directory.look_up(request.headers, plain_body(request, body), request.scope["path"], caller)
         traffic_class = self._callers.class_of(caller, request.headers.get(CLASS_HEADER), call.wishes.service_tier)
         turn = self._arrive(call, Terms(traffic_class, caller.key_digest, call.wishes.priority))
-        progress = Progress(lambda: self._loop.first_token(turn))
+        progress = Progress(functools.partial(self._first_token, turn))
         if call.wishes.is_streamed and (after_s := self._settings.keepalive_after_s):
             client.keep_alive(after_s, _turn_headers(turn, after_s))
         try:
-            if not self._loop.try_admit(turn):
+            if not (verdict := self.holding.submit(turn)).done():
                 with client.waiting():
-                    await self.holding.hold(turn, len(body))
-            progress.added = _turn_headers(turn, time.monotonic() - turn.arrived_at)
+                    await self.holding.hold(turn, verdict, len(body))
+            progress.added, progress.owner = _turn_headers(turn, time.monotonic() - turn.arrived_at), turn.context.owner
             client.own_headers |= progress.added
             await self._relay.forward(request.scope, body, client, progress)
+        except asyncio.CancelledError:
+            if turn.admitted_at is None or (call.wishes.is_streamed and turn.first_token_at is None):
+                self._metrics.count_wait(turn, "abandoned", time.monotonic())
+            raise
         finally:
             finish = functools.partial(self._finish, turn, call, progress.status)
             if progress.outcome and progress.outcome.is_pending:
                 self._relay.background.follow(progress.outcome.response_id, request.scope["headers"], finish)
             else:
                 finish(progress.outcome)
+
+    def _first_token(self, turn: Turn) -> None:
+        self._loop.first_token(turn)
+        self._metrics.count_wait(turn, "served", time.monotonic())
 
     def _finish(self, turn: Turn, call: Call, status: int | None, outcome: Reply | None) -> None:
         """Nothing here awaits, so it runs to the end even when the client has left."""

@@ -1,11 +1,13 @@
 """The benchmark's replay, in virtual time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 
 from aginfer.bench.instance import Instance, ScaledTurn
 from aginfer.bench.records import TurnRecord
-from aginfer.bench.workload import Workload
+from aginfer.bench.workload import Slot, Workload
+from aginfer.programs.classes import Terms, TrafficClass
 from aginfer.simulator.clock import Clock
 from aginfer.simulator.front import Front
 from aginfer.simulator.prompt import BlockPrompt
@@ -15,18 +17,48 @@ _CLIENT_DELAY_S = 0.01
 """Building and sending a prompt."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Clients:
+    """What the agents' requests tell the daemon."""
+
+    reveal_stops: bool = False
+    streamed: bool = True
+    classes: Mapping[str, TrafficClass] = field(default_factory=dict)
+
+
 class Agents:
-    def __init__(self, clock: Clock, front: Front, workload: Workload, *, reveal_stops: bool) -> None:
+    def __init__(self, clock: Clock, front: Front, workload: Workload, clients: Clients) -> None:
         self.records: list[TurnRecord] = []
+        for slot in workload.slots():
+            agent = _Agent(clock, front, slot, clients, self.records)
+            clock.call_later(slot.start_s, agent.run_next)
+            if slot.group.until_s is not None:
+                clock.call_later(slot.group.until_s, agent.leave)
+
+
+class _Agent:
+    """Runs one slot."""
+
+    def __init__(self, clock: Clock, front: Front, slot: Slot, clients: Clients, records: list[TurnRecord]) -> None:
         self._clock = clock
         self._front = front
-        self._reveal_stops = reveal_stops
-        for slot in workload.slots():
-            clock.after(slot.start_s, partial(self._run_slot, slot.instances))
+        self._slot = slot
+        self._clients = clients
+        self._records = records
+        traffic_class = clients.classes.get(slot.group.traffic_class or TrafficClass().name, TrafficClass())
+        self._terms = Terms(traffic_class, slot.group.key or "")
+        self._open: dict[Request, None] = {}
+        self._has_left = False
 
-    def _run_slot(self, instances: Iterator[Instance]) -> None:
-        if instance := next(instances, None):
-            self._run(instance, None, lambda: self._run_slot(instances))
+    def run_next(self) -> None:
+        if instance := next(self._slot.instances, None):
+            self._run(instance, None, self.run_next)
+
+    def leave(self) -> None:
+        self._has_left = True
+        for request in self._open:
+            request.record.left_s = self._clock.now
+            self._front.leave(request)
 
     def _run(self, instance: Instance, parent: str | None, then: Callable[[], None]) -> None:
         turns = instance.turns()
@@ -34,20 +66,25 @@ class Agents:
         def pause() -> None:
             if turn := next(turns, None):
                 self._front.disclose_return(instance.id, self._clock.now + turn.gap_s + _CLIENT_DELAY_S)
-                self._clock.after(turn.gap_s + _CLIENT_DELAY_S, lambda: send(turn))
+                self._clock.call_later(turn.gap_s + _CLIENT_DELAY_S, partial(self._send, instance, turn, parent, pause))
             else:
                 self._front.disclose_end(instance.id)
                 then()
 
-        def send(turn: ScaledTurn) -> None:
-            record = TurnRecord.sent(instance, turn, self._clock.now)
-            self.records.append(record)
-            prompt = BlockPrompt(turn.blocks, instance.block_tokens, turn.prompt_tokens)
-            stop, tool = (turn.stop, turn.tool or "") if self._reveal_stops else ("length", "")
-            done = partial(self._run_all, turn.subagents, instance.id, pause)
-            self._front.send(Request(record, prompt, stop, tool, parent if self._reveal_stops else None, done))
-
         pause()
+
+    def _send(self, instance: Instance, turn: ScaledTurn, parent: str | None, then: Callable[[], None]) -> None:
+        if self._has_left:
+            return
+        record = TurnRecord.sent(self._slot.number, instance, turn, self._clock.now)
+        self._records.append(record)
+        prompt = BlockPrompt(turn.blocks, instance.block_tokens, turn.prompt_tokens)
+        told = (turn.stop, turn.tool or "", parent) if self._clients.reveal_stops else ("length", "", None)
+        done = partial(self._run_all, turn.subagents, instance.id, then)
+        request = Request(record, prompt, *told, done, terms=self._terms, is_streamed=self._clients.streamed)
+        self._open[request] = None
+        request.before_done(partial(self._open.pop, request))
+        self._front.send(request)
 
     def _run_all(self, children: tuple[Instance, ...], parent: str, then: Callable[[], None]) -> None:
         left = len(children)

@@ -3,12 +3,9 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 
+from aginfer.rules import UNHINTED, Standing, Worth, worth, writes_behind
 from aginfer.simulator.tree import Node, Tree
 
-Standing = tuple[int, float]
-"""Whether a program is idle (0), paused (1) or queued (2), then its hint."""
-
-_UNHINTED: Standing = (0, 0.0)
 _PIECE_TOKENS = 1024
 """SGLang evicts whole nodes, and makes one for each turn or chunk. This stands in for their size."""
 
@@ -136,7 +133,8 @@ class Cache:
     def write_behind(self, tip: Node) -> int:
         """Copy the unlocked part of a path to DRAM if nothing owned has to go for it. Returns the tokens copied."""
         nodes = [node for node in tip.lineage() if not node.locks]
-        if sum(node.in_hbm for node in nodes) > self.dram_room_tokens:
+        is_due = writes_behind(self.hbm_tokens - self.used_hbm_tokens, self.hbm_tokens)
+        if not is_due or sum(node.in_hbm for node in nodes) > self.dram_room_tokens:
             return 0
         tokens = sum(node.in_hbm - node.doubled for node in nodes)
         for node in nodes:
@@ -186,14 +184,11 @@ class Cache:
         if not self.standings:
             return sorted(nodes, key=lambda node: (node.used_at, -node.start))
         return sorted(
-            nodes, key=lambda node: (max(map(self._worth, node.owners), default=_UNHINTED), node.used_at, -node.start)
+            nodes, key=lambda node: (max(map(self._worth, node.owners), default=UNHINTED), node.used_at, -node.start)
         )
 
     def is_valued(self, program: str) -> bool:
         return self._worth(program)[1] > 0
 
-    def _worth(self, program: str) -> Standing:
-        standing = self.standings.get(program)
-        if standing is None:
-            return _UNHINTED
-        return (2, standing[1]) if program in self.queued_programs else standing
+    def _worth(self, program: str) -> Worth:
+        return worth(self.standings.get(program), is_queued=program in self.queued_programs)

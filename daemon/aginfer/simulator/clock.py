@@ -16,7 +16,10 @@ class Clock:
     def next_event_at(self) -> float:
         return self._events[0][0] if self._events else math.inf
 
-    def after(self, delay_s: float, action: Callable[[], object]) -> None:
+    def time(self) -> float:
+        return self.now
+
+    def call_later(self, delay_s: float, action: Callable[[], object]) -> None:
         heapq.heappush(self._events, (self.now + max(delay_s, 0.0), next(self._order), action))
 
     def run_until(self, end_s: float) -> None:

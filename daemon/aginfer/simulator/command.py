@@ -13,10 +13,13 @@ from rich.text import Text
 
 from aginfer.bench.options import workload_options
 from aginfer.bench.params import check_outputs
+from aginfer.bench.report import print_breakdowns
 from aginfer.bench.settings import STANDARD
 from aginfer.bench.workload import Workload
-from aginfer.option_types import SECONDS, FiniteRange
-from aginfer.policy.settings import PolicySettings
+from aginfer.classes_file import read_classes
+from aginfer.option_types import SECONDS, TARGET_WAIT, FiniteRange
+from aginfer.policy.settings import DEFAULT_TARGET_WAIT_S, PolicySettings
+from aginfer.simulator.agents import Clients
 from aginfer.simulator.daemon import Lever
 from aginfer.simulator.hardware import Hardware
 from aginfer.simulator.options import hardware_options, read_loads
@@ -47,7 +50,12 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 )
 @workload_options(SYNTHETIC, omit=("programs",))
 @click.option("--seeds", type=click.IntRange(min=1), default=1, help="Run this many seeds, counting up from --seed.")
-@click.option("--max-wait-s", type=SECONDS, default=60.0, help="The daemon's limit on holding a request.")
+@click.option(
+    "--target-wait-s", type=TARGET_WAIT, default=DEFAULT_TARGET_WAIT_S, help="The wait that aginfer aims for."
+)
+@click.option("--max-wait-s", type=SECONDS, help="Its hard limit on holding a request.  [default: none]")
+@click.option("--classes", type=click.Path(path_type=Path), help="The daemon's classes, which --group can name.")
+@click.option("--unstreamed", is_flag=True, help="The daemon sees no reply until it has ended.")
 @click.option(
     "--without", type=click.Choice(get_args(Lever)), multiple=True, help="Turn off a lever of aginfer. Repeatable."
 )
@@ -67,7 +75,10 @@ def simulate(
     policies: tuple[str, ...],
     loads: list[int],
     seeds: int,
-    max_wait_s: float,
+    target_wait_s: float,
+    max_wait_s: float | None,
+    classes: Path | None,
+    unstreamed: bool,
     without: tuple[Lever, ...],
     reveal_stops: bool,
     aging_factor: float,
@@ -85,11 +96,15 @@ def simulate(
         )
     if plot:
         _check_plot(plot)
+    by_name = read_classes(classes).by_name if classes else {}
+    for group in workload.settings.group if classes else ():
+        if group.traffic_class not in (None, *by_name):
+            raise click.UsageError(f"--group names the class {group.traffic_class}, which {classes} does not have.")
     setup = Setup(
         hardware=hardware,
-        policy_settings=PolicySettings(max_wait_s=max_wait_s),
+        policy_settings=PolicySettings(target_wait_s, max_wait_s),
         levers_off=without,
-        reveal_stops=reveal_stops,
+        clients=Clients(reveal_stops=reveal_stops, streamed=not unstreamed, classes=by_name),
         aging_factor=aging_factor,
     )
     first_seed, status = workload.settings.seed, Console(stderr=True)
@@ -107,6 +122,8 @@ def simulate(
         click.echo(to_json(runs), nl=False)
     else:
         Console(highlight=False).print(Text(title, "bold"), figures_table(runs))
+        for each in runs:
+            print_breakdowns(Console(highlight=False), each.summary, f"{each.policy}, seed {each.seed}")
         if len(loads) > 1:
             Console().print(sweep_chart(runs))
     if plot:

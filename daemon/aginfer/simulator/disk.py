@@ -3,14 +3,11 @@
 from collections.abc import Callable
 from itertools import count
 
-from aginfer.policy.needs import SHORTEST_READ_TOKENS
-from aginfer.protocol import DiskPace
+from aginfer.rules import SHORTEST_READ_TOKENS, DiskPace, is_disk_tight
 from aginfer.simulator.cache import Cache
 from aginfer.simulator.clock import Clock
 from aginfer.simulator.hardware import PAGE_TOKENS, Hardware
 from aginfer.simulator.tree import Node
-
-_ROOMY_RATIO = 2
 
 
 class Disk:
@@ -57,7 +54,7 @@ class Disk:
 
     def offer_up(self, tip: Node) -> None:
         """On a tight disk, make what the path's owner has to itself the first to be evicted."""
-        if self.capacity_tokens >= _ROOMY_RATIO * (self._hardware.hbm_tokens + self._hardware.dram_tokens):
+        if not is_disk_tight(self.capacity_tokens, self._hardware.hbm_tokens + self._hardware.dram_tokens):
             return
         for node in tip.lineage():
             if len(node.owners) == 1:
@@ -101,7 +98,7 @@ class Disk:
             then()
 
         self._free_at = max(self._free_at, self._clock.now) + seconds
-        self._clock.after(self._free_at - self._clock.now, end)
+        self._clock.call_later(self._free_at - self._clock.now, end)
 
 
 def _readable(tip: Node) -> list[Node]:

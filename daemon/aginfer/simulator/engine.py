@@ -1,5 +1,6 @@
 """SGLang's scheduler: prefill before decode, in chunks, with control messages read between steps."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +8,8 @@ from functools import partial
 from itertools import count
 from typing import Literal
 
-from aginfer.protocol import EngineState
+from aginfer.protocol import EngineState, Work
+from aginfer.rules import DecodePacer
 from aginfer.simulator.cache import Cache
 from aginfer.simulator.clock import Clock
 from aginfer.simulator.disk import Disk
@@ -18,8 +20,6 @@ from aginfer.simulator.tree import Node
 
 _SWEEP_INTERVAL_S = 2.0
 _MAX_READS = 8
-_GATHER_STEPS = 32
-_GATHER_SHARE = 0.7
 _MATCHED_QUEUE = 128
 """SGLang refreshes the prefixes of no more requests than this, and past it `hrrn` falls back to first-come order."""
 _REFRESH_INTERVAL = 32
@@ -64,16 +64,20 @@ class Engine:
         self._queue: list[_Job] = []
         self._chunked: _Job | None = None
         self._running: list[_Job] = []
-        self._prefilled_tokens = self._decodes_owed = 0
+        self._prefilled_tokens = 0
+        self._pacer = DecodePacer()
+        self._prefills, self._decodes = Work(), Work()
         self._busy = False
         self._sorts = count()
-        self._swept_at = self._tokenizer_free_at = self._copied_at = self._gather_until = 0.0
+        self._swept_at = self._tokenizer_free_at = self._copied_at = 0.0
 
     def submit(self, request: Request) -> None:
         now = self._clock.now
         tokenize_s = request.prompt.tokens * self._hardware.tokenize_token_s
         self._tokenizer_free_at = max(now, self._tokenizer_free_at) + tokenize_s
-        self._clock.after(self._tokenizer_free_at - now, lambda: self.between_steps(lambda: self._enqueue(request)))
+        self._clock.call_later(
+            self._tokenizer_free_at - now, lambda: self.between_steps(lambda: self._enqueue(request))
+        )
 
     def between_steps(self, action: Callable[[], None]) -> None:
         self._inbox.append(action)
@@ -81,14 +85,16 @@ class Engine:
             self._step()
 
     def state(self) -> EngineState:
-        return self.plugin.state(len(self._running), len(self._queue) + (self._chunked is not None))
+        state = self.plugin.state(len(self._running), len(self._queue) + (self._chunked is not None))
+        state.ranks[0].prefill, state.ranks[0].decode = copy.copy(self._prefills), copy.copy(self._decodes)
+        return state
 
     @property
     def _is_paced(self) -> bool:
         return self._flags.paced and bool(self.cache.standings)
 
     def _enqueue(self, request: Request) -> None:
-        tip = self.cache.tree.reach(request.prompt, request.program)
+        tip = self.cache.tree.reach(request.prompt, request.owner)
         tip.add_requests(1)
         private_tokens = request.prompt.tokens - tip.end + request.record.output_tokens
         job = _Job(request, tip, self._prefilled_tokens, private_tokens)
@@ -97,7 +103,7 @@ class Engine:
 
     def _wait_for_disk(self, job: _Job) -> bool:
         # The daemon knows what a program that it values has on disk, and has chosen not to read it.
-        if self.cache.is_valued(job.request.program) and self.plugin.has_tip_on_disk(job.request.program):
+        if self.cache.is_valued(job.request.owner) and self.plugin.has_tip_on_disk(job.request.owner):
             return False
         job.reads += 1
         rejoin = partial(self.between_steps, partial(self._queue.append, job))
@@ -110,12 +116,17 @@ class Engine:
         if self._clock.now - self._swept_at > _SWEEP_INTERVAL_S:
             self._swept_at = self._clock.now
             self.plugin.sweep()
-        self._busy = self._prefill() or self._decode()
+        for job in [job for job in self._queue if job.request.has_left]:
+            self._queue.remove(job)
+            job.tip.add_requests(-1)
+        is_deferred = self._defers_prefill(self._clock.now) and bool(self._queue or self._chunked)
+        self._busy = (not is_deferred and self._prefill()) or self._decode(is_deferred)
+
+    def _defers_prefill(self, at: float) -> bool:
+        return self._pacer.defers(len(self._running), is_copying=at < self._copied_at) and self._is_paced
 
     def _prefill(self) -> bool:
         if not self._queue and not self._chunked:
-            return False
-        if self._running and (self._decodes_owed > 0 or self._clock.now < self._copied_at):
             return False
         hardware, cache = self._hardware, self.cache
         self._sort_queue()
@@ -143,7 +154,7 @@ class Engine:
         if not batch:
             return False
 
-        compute_s, longest = hardware.prefill_base_s, 0
+        compute_s, longest, spans = hardware.prefill_base_s, 0, []
         for job, tokens in batch:
             start = job.request.prompt.tokens - job.prefill_tokens
             end = start + tokens
@@ -152,15 +163,16 @@ class Engine:
             self._prefilled_tokens += tokens
             compute_s += hardware.prefill_token_s * tokens + hardware.prefill_square_s * (end**2 - start**2)
             longest = max(longest, start)
+            spans.append((start, end))
         compute_s += hardware.prefill_context_s * longest
         # A load runs layer by layer beside the forward pass, but a write-back has to finish before it.
         step_s = max(compute_s, loaded_tokens * hardware.copy_token_s)
         step_s += (cache.written_back_tokens - written_before) * hardware.copy_token_s
         step_s += max(0.0, self._copied_at - self._clock.now)
-        if self._is_paced:
-            is_full = self._queue and not self._chunked and not self._fits(self._queue[0])
-            self._decodes_owed = _GATHER_STEPS if is_full and hardware.disk_tokens else 1
-        self._clock.after(step_s, lambda: self._end_prefill([job for job, _ in batch if not job.prefill_tokens]))
+        self._prefills.add(spans, step_s)
+        is_full = bool(self._queue) and not self._chunked and not self._fits(self._queue[0])
+        self._pacer.on_prefill(left_some_out=is_full, has_disk=bool(hardware.disk_tokens))
+        self._clock.call_later(step_s, lambda: self._end_prefill([job for job, _ in batch if not job.prefill_tokens]))
         return True
 
     def _missing_tokens(self, job: _Job) -> int:
@@ -173,9 +185,9 @@ class Engine:
     def _start(self, job: _Job) -> int:
         cache, record = self.cache, job.request.record
         if cache.standings:
-            cache.queued_programs = {queued.request.program for queued in self._queue}
+            cache.queued_programs = {queued.request.owner for queued in self._queue}
         record.cached_tokens = record.prompt_tokens - job.prefill_tokens
-        self.plugin.claim(record.program, job.tip)
+        self.plugin.claim(job.request.owner, job.tip)
         cache.lock(job.tip, job.private_tokens)
         return cache.fill(job.tip, record.cached_tokens)
 
@@ -214,14 +226,13 @@ class Engine:
     def _end_prefill(self, jobs: list[_Job]) -> None:
         self.cache.loading.clear()
         self._running += jobs
-        self._gather_until = len(self._running) * _GATHER_SHARE
         for job in jobs:
             job.generated_tokens = 1
             job.request.record.note_token(self._clock.now)
             job.request.on_first_token()
         self._retire()
 
-    def _decode(self) -> bool:
+    def _decode(self, is_deferring: bool) -> bool:
         """Runs as many steps at once as nothing could come between."""
         if not self._running:
             return False
@@ -231,9 +242,14 @@ class Engine:
         now = self._clock.now
         if (quiet_s := self._clock.next_event_at - now) < steps * step_s:
             steps = max(1, math.ceil(quiet_s / step_s))
-        if (deferred := max(self._decodes_owed, math.ceil((self._copied_at - now) / step_s))) > 0:
-            steps = min(steps, deferred)
-        self._decodes_owed = max(0, self._decodes_owed - steps)
+        for step in range(1, steps):
+            # The pacer is asked once a step, as in the engine. With no prefill waiting, its answer does not matter.
+            if not copy.copy(self._pacer).defers(len(self._running), is_copying=now + step * step_s < self._copied_at):
+                steps = step if is_deferring else steps
+                break
+            self._defers_prefill(now + step * step_s)
+        lengths = (job.request.prompt.tokens + job.generated_tokens for job in self._running)
+        self._decodes.add(((length, length + steps) for length in lengths), steps * step_s, steps)
 
         def end() -> None:
             for job in self._running:
@@ -242,7 +258,7 @@ class Engine:
                 job.request.record.last_token_s = self._clock.now
             self._retire()
 
-        self._clock.after(steps * step_s, end)
+        self._clock.call_later(steps * step_s, end)
         return True
 
     def _retire(self) -> None:
@@ -250,12 +266,11 @@ class Engine:
             self._running.remove(job)
             self.cache.unlock(job.tip, job.private_tokens)
             job.tip.add_requests(-1)
-            if self._is_paced:
+            if self._is_paced and self.cache.is_valued(job.request.owner):
                 self.disk.offer_up(job.tip)
                 copy_s = self.cache.write_behind(job.tip) * self._hardware.copy_token_s
                 self._copied_at = max(self._copied_at, self._clock.now) + copy_s
-            job.request.record.done_s = self._clock.now
-            job.request.on_done()
-        if len(self._running) <= self._gather_until:
-            self._decodes_owed = 0
+            if not job.request.has_left:
+                job.request.record.done_s = self._clock.now
+                job.request.on_done()
         self._step()

@@ -13,6 +13,10 @@ class Front:
     def send(self, request: Request) -> None:
         self._engine.submit(request)
 
+    def leave(self, request: Request) -> None:
+        """The client of an open request has gone."""
+        request.has_left = True
+
     def disclose_return(self, program: str, at: float) -> None:
         pass
 

@@ -37,7 +37,7 @@ class _Pool(Front):
         self._clock = clock
         self._capacity_tokens = capacity_tokens
         self._members: dict[str, _Member] = {}
-        clock.after(_TICK_S, self._tick)
+        clock.call_later(_TICK_S, self._tick)
 
     def send(self, request: Request) -> None:
         member = self._members.setdefault(request.program, _Member())
@@ -71,7 +71,7 @@ class _Pool(Front):
         for member in self._members.values():
             if member.held and self._clock.now - member.held.record.sent_s > _FORCE_AFTER_S:
                 self._admit(member)
-        self._clock.after(_TICK_S, self._tick)
+        self._clock.call_later(_TICK_S, self._tick)
 
     def _rebalance(self) -> None:
         raise NotImplementedError

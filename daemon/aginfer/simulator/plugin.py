@@ -4,11 +4,13 @@ from collections.abc import Iterable
 from functools import partial
 
 from aginfer.protocol import PROTOCOL, EngineState, Hint, Mark, Migration, RankState, Tier, TierUsage, Unit
+from aginfer.rules import Standing
 from aginfer.simulator.cache import Cache
 from aginfer.simulator.disk import Disk
 from aginfer.simulator.hardware import PAGE_TOKENS
 from aginfer.simulator.tree import Node
 
+_UNSAID = Standing(paused=False, value=0.0)
 _BYTES_PER_TOKEN = 56 * 1024
 
 
@@ -50,7 +52,7 @@ class Plugin:
     def put_hints(self, hints: Iterable[Hint]) -> None:
         standings = self._cache.standings
         for hint in hints:
-            standings[hint.program] = standings.get(hint.program, (0, 0.0))[0], hint.value
+            standings[hint.program] = standings.get(hint.program, _UNSAID)._replace(value=hint.value)
             self._max_stamp = max(self._max_stamp, hint.stamp)
 
     def put_marks(self, marks: Iterable[Mark]) -> None:
@@ -60,7 +62,7 @@ class Plugin:
                 standings.pop(mark.pid, None)
                 self.release(mark.pid)
             else:
-                standings[mark.pid] = int(mark.state == "paused"), standings.get(mark.pid, (0, 0.0))[1]
+                standings[mark.pid] = standings.get(mark.pid, _UNSAID)._replace(paused=mark.state == "paused")
 
     def migrate(self, migrations: Iterable[Migration]) -> None:
         """Its copies run beside the forward stream."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from aginfer.programs.model import landmarks
 from aginfer.traces.model import Runs
 
 
@@ -16,6 +17,19 @@ class BlockPrompt:
     def reusable_tokens(self) -> int:
         """Those in whole blocks. No later prompt can match the rest."""
         return min(sum(map(len, self.blocks)), self.tokens // self.block_tokens) * self.block_tokens
+
+    @property
+    def digest(self) -> tuple[Runs, int]:
+        return self.blocks, self.tokens
+
+    def marks(self) -> list[int]:
+        """A block's id stands for the whole prefix up to it."""
+        lengths, before = landmarks(self.reusable_tokens // self.block_tokens), 0
+        marks: list[int] = []
+        for run in self.blocks:
+            marks += [run[length - before - 1] for length in lengths[len(marks) :] if length - before <= len(run)]
+            before += len(run)
+        return marks
 
     def block_at(self, token: int) -> int:
         index = token // self.block_tokens

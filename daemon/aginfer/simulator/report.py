@@ -11,7 +11,7 @@ from rich import box
 from rich.bar import Bar
 from rich.table import Table
 
-from aginfer.bench.score import Summary
+from aginfer.bench.summary import Summary
 
 VERSION = 1
 _BAR_CELLS = 10
@@ -62,27 +62,37 @@ def _rounded(value: object) -> object:
 
 def figures_table(runs: Sequence[Run]) -> Table:
     table = Table("Policy", box=box.SIMPLE, pad_edge=False, collapse_padding=True)
-    for heading in ("Programs", "Turns\na min", "Tokens\na sec", "Hits", "Wait\np50", "Wait\np90", "Longest\nwait"):
+    rates = "Output\ntok/s", "New\ntok/s", "Turns\na min"
+    for heading in ("Programs", *rates, "Pace", "Pace\np10", "Hits", "Wait\np50", "Wait\np90", "Wait\nmax"):
         table.add_column(heading, justify="right")
     for point in _points(runs):
-        rates = (f"{point.mean(figure):,.0f}" for figure in ("turns_per_min", "output_tokens_per_s"))
-        waits = (
-            f"{wait_s:,.1f} s" for wait_s in (point.mean("wait_p50_s"), point.mean("wait_p90_s"), point.wait_max_s)
+        waits_s = point.mean("wait_p50_s"), point.mean("wait_p90_s"), point.wait_max_s
+        table.add_row(
+            point.policy,
+            str(point.programs or "-"),
+            *(
+                f"{point.mean(rate):,.0f}"
+                for rate in ("output_tokens_per_s", "new_prompt_tokens_per_s", "turns_per_min")
+            ),
+            *(f"{point.mean(pace):.2f}" for pace in ("pace_mean", "pace_p10")),
+            f"{point.mean('hit_rate'):.0%}",
+            *(f"{wait_s:.{int(wait_s < 100)}f}s" for wait_s in waits_s),
         )
-        table.add_row(point.policy, str(point.programs or "-"), *rates, f"{point.mean('hit_rate'):.0%}", *waits)
     return table
 
 
 def sweep_chart(runs: Sequence[Run]) -> Table:
     points = _points(runs)
-    most_turns = max(point.mean("turns_per_min") for point in points) or 1.0
+    most_output = max(point.mean("output_tokens_per_s") for point in points) or 1.0
     longest_s = max(point.wait_max_s for point in points) or 1.0
-    table = Table("Policy", "Programs", "Turns a minute", "Longest wait", box=box.SIMPLE, pad_edge=False, expand=True)
+    table = Table(
+        "Policy", "Programs", "Output tokens a second", "Longest wait", box=box.SIMPLE, pad_edge=False, expand=True
+    )
     for column in table.columns[2:]:
         column.ratio, column.min_width = 1, _BAR_CELLS
     for point in points:
-        turns = Bar(most_turns, 0, point.mean("turns_per_min"), color="green")
-        table.add_row(point.policy, str(point.programs), turns, Bar(longest_s, 0, point.wait_max_s, color="red"))
+        output = Bar(most_output, 0, point.mean("output_tokens_per_s"), color="green")
+        table.add_row(point.policy, str(point.programs), output, Bar(longest_s, 0, point.wait_max_s, color="red"))
     return table
 
 
@@ -90,20 +100,20 @@ def save_plot(runs: Sequence[Run], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 4), layout="constrained")
-    turns, waits = figure.subplots(1, 2, sharex=True)
+    output, waits = figure.subplots(1, 2, sharex=True)
     points = _points(runs)
     for policy in dict.fromkeys(point.policy for point in points):
         line = [point for point in points if point.policy == policy]
         loads = [point.programs or 1 for point in line]
-        turns.plot(loads, [point.mean("turns_per_min") for point in line], marker=".", label=policy)
+        output.plot(loads, [point.mean("output_tokens_per_s") for point in line], marker=".", label=policy)
         waits.plot(loads, [point.wait_max_s for point in line], marker=".")
     ticks = sorted({point.programs or 1 for point in points})
-    turns.set(ylabel="Turns a minute", xlabel="Programs", xscale="log", ylim=(0, None))
+    output.set(ylabel="Output tokens a second", xlabel="Programs", xscale="log", ylim=(0, None))
     waits.set(ylabel="Longest wait, s", xlabel="Programs", yscale="log")
-    turns.set_xticks(ticks, [str(tick) for tick in ticks])
-    for axes in (turns, waits):
+    output.set_xticks(ticks, [str(tick) for tick in ticks])
+    for axes in (output, waits):
         axes.tick_params(labelsize=8)
-    turns.minorticks_off()
+    output.minorticks_off()
     figure.legend(loc="outside right center", frameon=False)
     figure.suptitle(title, parse_math=False)
     figure.savefig(path)

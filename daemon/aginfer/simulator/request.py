@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from aginfer.bench.records import TurnRecord
+from aginfer.programs.classes import PLAIN_TERMS, Terms
 from aginfer.simulator.prompt import BlockPrompt
 
 
@@ -20,6 +21,14 @@ class Request:
     parent: str | None
     on_done: Callable[[], None]
     on_first_token: Callable[[], None] = _nothing
+    terms: Terms = PLAIN_TERMS
+    is_streamed: bool = True
+    has_left: bool = False
+    owner: str = ""
+    """The engine's name for its context."""
+
+    def __post_init__(self) -> None:
+        self.owner = self.program
 
     @property
     def program(self) -> str:

@@ -3,13 +3,14 @@
 from dataclasses import dataclass, field, replace
 
 from aginfer.bench.records import TurnRecord
-from aginfer.bench.score import Summary, score
+from aginfer.bench.score import score_run
 from aginfer.bench.settings import Window
+from aginfer.bench.summary import Summary
 from aginfer.bench.workload import Workload
 from aginfer.policy.policy import Policy
 from aginfer.policy.settings import PolicySettings
 from aginfer.programs.tracker import Tracker
-from aginfer.simulator.agents import Agents
+from aginfer.simulator.agents import Agents, Clients
 from aginfer.simulator.clock import Clock
 from aginfer.simulator.daemon import Daemon, Lever
 from aginfer.simulator.engine import Engine, EngineFlags
@@ -39,9 +40,9 @@ _MORI_FILL = 0.9
 @dataclass(frozen=True, kw_only=True)
 class Setup:
     hardware: Hardware = field(default_factory=Hardware)
-    policy_settings: PolicySettings = field(default_factory=lambda: PolicySettings(max_wait_s=60.0))
+    policy_settings: PolicySettings = field(default_factory=PolicySettings)
     levers_off: tuple[Lever, ...] = ()
-    reveal_stops: bool = False
+    clients: Clients = field(default_factory=Clients)
     aging_factor: float = 0.15
 
 
@@ -51,7 +52,7 @@ def run(policy: str, workload: Workload, setup: Setup) -> Summary:
     # As in the benchmark, a trace that runs out ends the window with its last reply.
     if workload.open_loop and len(ends_s) == len(workload.programs) and max(ends_s) > window.start_s:
         window = Window(window.start_s, max(ends_s))
-    return score(records, window, setup.hardware.idle_costs)
+    return score_run(records, workload.settings, window, setup.hardware.idle_costs)
 
 
 def replay(policy: str, workload: Workload, setup: Setup) -> list[TurnRecord]:
@@ -61,19 +62,19 @@ def replay(policy: str, workload: Workload, setup: Setup) -> list[TurnRecord]:
     if "pacing" in setup.levers_off:
         flags = replace(flags, paced=False)
     front = front_for(policy, clock, Engine(clock, setup.hardware, flags), setup)
-    agents = Agents(clock, front, workload, reveal_stops=setup.reveal_stops)
+    agents = Agents(clock, front, workload, setup.clients)
     clock.run_until(workload.settings.window.end_s)
     return agents.records
 
 
 def front_for(policy: str, clock: Clock, engine: Engine, setup: Setup) -> Front:
-    hardware = setup.hardware
-    rest = Policy(setup.policy_settings), hardware.control_delay_s, setup.levers_off
+    hardware, settings = setup.hardware, setup.policy_settings
+    limits, rest = (_IDLE_EXPIRY_S, _MAX_PROGRAMS, settings.target_wait_s), (hardware.control_delay_s, setup.levers_off)
     match policy:
         case "aginfer":
-            return Daemon(clock, engine, Tracker(_IDLE_EXPIRY_S, _MAX_PROGRAMS), *rest)
+            return Daemon(clock, engine, Policy(settings, Tracker(*limits)), *rest)
         case "oracle":
-            return Oracle(clock, engine, OracleTracker(_IDLE_EXPIRY_S, _MAX_PROGRAMS), *rest)
+            return Oracle(clock, engine, Policy(settings, OracleTracker(*limits)), *rest)
         case "thunder-style":
             return ThunderStyle(clock, engine, hardware.hbm_tokens)
         case "mori-style":

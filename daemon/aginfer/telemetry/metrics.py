@@ -1,10 +1,11 @@
 """Counters and histograms. No label ever holds a client's text."""
 
-from typing import get_args
+from typing import Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
 
 from aginfer.policy.gate import Grounds
+from aginfer.programs.classes import TrafficClass
 from aginfer.programs.model import Outcome, Turn
 from aginfer.protocol import ENDPOINTS, MigrateReply, Refusal
 
@@ -38,6 +39,15 @@ class Metrics:
         self.gate_wait_seconds = histogram(
             "gate_wait_seconds", "Time at the gate, by the grounds for admission.", _WAIT_BUCKETS_S, "grounds"
         )
+        self.first_token_seconds = histogram(
+            "first_token_seconds",
+            "From a request to its stream's first token, or to its client's leaving before that.",
+            (*_WAIT_BUCKETS_S, 600, 1200, 2400),
+            "class",
+            "outcome",
+        )
+        self.class_turns = counter("class_turns", "Finished turns.", "class", "outcome")
+        self.class_output_tokens = counter("class_output_tokens", "Generated tokens.", "class")
         self.state_read_seconds = histogram("state_read_seconds", "Time to read the state.", _LATENCY_BUCKETS_S)
         self.policy_pass_seconds = histogram("policy_pass_seconds", "Time of a policy pass.", _LATENCY_BUCKETS_S)
 
@@ -52,15 +62,28 @@ class Metrics:
         ):
             for value in values:
                 family.labels(value)
+        self.add_class(TrafficClass().name)
         self.migrations.labels("applied", "none")
         for reason in get_args(Refusal):
             self.migrations.labels("skipped", reason)
             self.migrations.labels("failed", reason)
 
+    def add_class(self, name: str) -> None:
+        self.class_output_tokens.labels(name)
+        for waited, ended in (("served", "served"), ("abandoned", "unserved")):
+            self.first_token_seconds.labels(name, waited)
+            self.class_turns.labels(name, ended)
+
+    def count_wait(self, turn: Turn, outcome: Literal["served", "abandoned"], now: float) -> None:
+        self.first_token_seconds.labels(turn.terms.traffic_class.name, outcome).observe(now - turn.arrived_at)
+
     def count_turn(self, turn: Turn, outcome: Outcome | None) -> None:
-        self.turns.labels("served" if outcome else "unserved").inc()
+        class_name, ended = turn.terms.traffic_class.name, "served" if outcome else "unserved"
+        self.turns.labels(ended).inc()
+        self.class_turns.labels(class_name, ended).inc()
         if outcome is None:
             return
+        self.class_output_tokens.labels(class_name).inc(outcome.output_tokens or 0)
         self.rewrites.inc(bool(turn.program.rewrites))
         self.output_tokens.inc(outcome.output_tokens or 0)
         if outcome.prompt_tokens:

@@ -60,6 +60,7 @@ class RankAgent:
         hits = {tier: cache.hit_tokens[tier] for tier in usage}
         state = RankState(self._rank, running, queued, usage, units, cache.prompt_tokens, hits)
         state.disk_read_token_s, state.disk_write_token_s = cache.pages.paces_s
+        state.prefill, state.decode = cache.step_times.prefill, cache.step_times.decode
         return RankReport(
             cache.generation, cache.page_size, cache.tiers.bytes_per_token, state, cache.mover.take_failures()
         )

@@ -19,6 +19,7 @@ from aginfer_sglang.rank.mover import Mover
 from aginfer_sglang.rank.order import HintedOrder
 from aginfer_sglang.rank.runs import owned_runs
 from aginfer_sglang.rank.tiers import Tiers
+from aginfer_sglang.rank.timing import StepTimes
 from aginfer_sglang.rank.window_tiers import WindowTiers
 from aginfer_sglang.rank.windows import OwnedWindows, window_in_dram
 
@@ -107,6 +108,7 @@ class OwnedCache(UnifiedRadixCache):
     def __init__(self, params: Any) -> None:
         self.generation = 0
         """Counts the times that everything known about the KV became void."""
+        self.step_times = StepTimes()
         self.prompt_tokens = 0
         self.hit_tokens: Counter[Tier] = Counter()
         params.component_registry_override = (params.component_registry_override or {}) | {TREE_WINDOW: OwnedWindows}

@@ -1,18 +1,10 @@
 """The eviction order, in HBM and DRAM alike: lowest first."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from aginfer.rules import UNHINTED, Standing, Worth, worth
 from aginfer_sglang.rank.ledger import Node
-
-if TYPE_CHECKING:
-    from aginfer_sglang.messages import Standing
-
-_IDLE, _PAUSED, _QUEUED = range(3)
-Worth = tuple[int, float]
-UNHINTED: Worth = (_IDLE, 0.0)
 
 
 class HintedOrder:
@@ -35,7 +27,4 @@ class HintedOrder:
         return max((self._worth(claim.program) for claim in node.tag.claims), default=UNHINTED)
 
     def _worth(self, program: str) -> Worth:
-        standing = self.standings.get(program)
-        if standing is None:
-            return UNHINTED
-        return _QUEUED if program in self._queued else _PAUSED if standing.paused else _IDLE, standing.value
+        return worth(self.standings.get(program), is_queued=program in self._queued)

@@ -17,7 +17,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from aginfer.protocol import DiskPace
+from aginfer.rules import DiskPace
 from aginfer_sglang.rank.tiers import erase_page
 
 Page = list[memoryview]

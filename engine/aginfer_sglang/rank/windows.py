@@ -11,8 +11,8 @@ from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from sglang.srt.mem_cache.unified_cache.components.base import CacheTransferPhase
 from sglang.srt.mem_cache.unified_cache.components.swa import SWAComponent
 
+from aginfer.rules import UNHINTED, Worth
 from aginfer_sglang.rank.ledger import Node, lineage, span
-from aginfer_sglang.rank.order import UNHINTED, Worth
 from aginfer_sglang.rank.runs import owned_runs
 
 

@@ -3,17 +3,13 @@
 from itertools import takewhile
 from typing import Any
 
+from aginfer.rules import is_disk_tight, writes_behind
 from aginfer_sglang.messages import program_of
 from aginfer_sglang.rank.cache import OwnedCache
 from aginfer_sglang.rank.ledger import Node, lineage
 from aginfer_sglang.rank.mover import is_moving
 from aginfer_sglang.rank.pages import Pages
 from aginfer_sglang.rank.tiers import is_pinned
-
-_ROOMY_HBM_SHARE = 0.5
-"""With more than this free, no eviction is near."""
-_ROOMY_DISK_RATIO = 2
-"""A disk this many times the size of memory can keep second copies, which spare writing them again."""
 
 
 class WriteBackCache(OwnedCache):
@@ -43,7 +39,7 @@ class WriteBackCache(OwnedCache):
 
     def _write_behind(self, tip: Node) -> None:
         tiers = self.tiers
-        if tiers.free_hbm_tokens > _ROOMY_HBM_SHARE * tiers.hbm_capacity_tokens:
+        if not writes_behind(tiers.free_hbm_tokens, tiers.hbm_capacity_tokens):
             return
         path = [node for node in takewhile(lambda node: not is_pinned(node), lineage(tip)) if not node.evicted]
         if any(is_moving(node) or node.write_through_pending_id is not None for node in path):
@@ -78,7 +74,7 @@ class WriteBackCache(OwnedCache):
 
     def _is_disk_tight(self) -> bool:
         tiers = self.tiers
-        return tiers.disk_capacity_tokens < _ROOMY_DISK_RATIO * (tiers.hbm_capacity_tokens + tiers.dram_capacity_tokens)
+        return is_disk_tight(tiers.disk_capacity_tokens, tiers.hbm_capacity_tokens + tiers.dram_capacity_tokens)
 
     def leaves_reading_to_daemon(self, req: Any) -> bool:
         """The daemon sees what this program has on disk. Were a read the better way, it would have ordered one."""

@@ -15,7 +15,8 @@ from aginfer.protocol import (
     MigrateRequest,
     Skipped,
 )
-from aginfer_sglang.messages import Migrate, RankReport, Report, Rerank, Standing
+from aginfer.rules import Standing
+from aginfer_sglang.messages import Migrate, RankReport, Report, Rerank
 from aginfer_sglang.server.hints import HintBook
 from aginfer_sglang.server.levels import Levels
 from aginfer_sglang.server.link import Link

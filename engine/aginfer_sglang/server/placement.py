@@ -1,5 +1,6 @@
 """Keeps each program on one data-parallel rank, where its KV is."""
 
+from aginfer.protocol import program_of_owner
 from aginfer_sglang.rank.ledger import MAX_PROGRAMS
 
 
@@ -8,10 +9,11 @@ class Placement:
         self._rank_of: dict[str, int] = {}
         self._programs = [0] * ranks
 
-    def rank_of(self, program: str) -> int | None:
+    def rank_of(self, owner: str) -> int | None:
         """None where there is no choice. A new program goes to the rank that has the fewest."""
         if len(self._programs) == 1:
             return None
+        program = program_of_owner(owner)
         rank = self._rank_of.pop(program, None)
         if rank is None:
             rank = self._programs.index(min(self._programs))

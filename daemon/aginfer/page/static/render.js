@@ -7,7 +7,11 @@ const OBSTACLES = {
   hbm_locked: "running requests lock HBM",
   prefill_backlog: "the engine is busy with prefill",
   disk_read: "its KV is coming from disk",
-  rush: "older requests are due",
+  in_line: "others are ahead of it",
+  swap_budget: "rebuilds have used their share of the GPU",
+  engine_full: "the engine has all that it can decode",
+  class_cap: "its class is at its cap",
+  fair_share: "its key has had more than its share",
 };
 
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 }).format;
@@ -81,7 +85,7 @@ function renderPrograms(axis, readings, latest) {
     write(row.querySelector(".id"), id);
     row.querySelector(".id").title = id;
     write(row.querySelector(".tokens"), program ? compact(program.tokens) : "");
-    write(row.querySelector(".now"), program ? describe(program, latest) : partial ? "Less active, or ended" : "Ended");
+    write(row.querySelector(".now"), program ? describe(program) : partial ? "Less active, or ended" : "Ended");
     row.querySelector("canvas").ariaLabel = "state and KV over time";
     drawProgram(row.querySelector("canvas"), axis, id);
   }
@@ -89,9 +93,9 @@ function renderPrograms(axis, readings, latest) {
   byId("empty").hidden = programRows.size > 0;
 }
 
-function describe(program, latest) {
+function describe(program) {
   if (program.state === "paused") {
-    return `Held ${Math.round(program.held_s)} s: ${OBSTACLES[latest.held_for] ?? "its KV is not in memory"}`;
+    return `Held ${Math.round(program.held_s)} s: ${OBSTACLES[program.held_for] ?? "its KV is not in memory"}`;
   }
   const state = program.state[0].toUpperCase() + program.state.slice(1);
   if (program.rewrites) return `${state}; rewrote its prompt, which defeats the cache`;

@@ -1,0 +1,38 @@
+"""The GPU time that may go to swapping contexts in and out."""
+
+from aginfer.policy.settings import PolicySettings
+
+
+class SwapBudget:
+    """It earns all of the time in which the engine idles, and a share of the rest."""
+
+    def __init__(self, settings: PolicySettings) -> None:
+        self._settings = settings
+        self._share = settings.swap_share
+        self._burst_s = settings.burst * settings.target_wait_s
+        self._earned_at: float | None = None
+        self._balance_s = self._burst_s
+
+    def earn(self, now: float, longest_wait_s: float, waiting_share: float, *, was_idle: bool) -> None:
+        """`waiting_share` is the part of all active contexts that is in line.
+
+        The budget grows with that as the line's work does, which makes the wait proportional to the load. It earns more,
+        and can save up, while the target is within reach.
+        """
+        elapsed_s, self._earned_at = 0.0 if self._earned_at is None else now - self._earned_at, now
+        reach = self._settings.target_wait_s / max(self._settings.target_wait_s, longest_wait_s)
+        self._share = self._settings.swap_share * (waiting_share + reach)
+        earned_s = elapsed_s * (1.0 if was_idle else self._share)
+        self._balance_s = min(self._burst_s * reach**2, self._balance_s + earned_s)
+
+    def allows(self, *, on_credit: bool) -> bool:
+        """Whatever the next swap costs, so that a large one is never passed over."""
+        return self._balance_s > (-self._burst_s if on_credit else 0.0)
+
+    def spend(self, seconds: float) -> None:
+        """Debt is bounded, since a young cost model can be far out, and the hard limit spends without asking."""
+        self._balance_s = max(-2 * self._burst_s, self._balance_s - seconds)
+
+    def wait_s(self, ahead_s: float) -> float:
+        """Until a swap is allowed that has others of this cost before it."""
+        return max(0.0, ahead_s - self._balance_s) / self._share

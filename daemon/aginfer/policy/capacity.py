@@ -1,0 +1,35 @@
+"""What a data-parallel rank has left. The gate draws on it as it admits, and each pass counts it anew."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from aginfer.programs.model import Turn
+from aginfer.protocol import RankState
+
+
+@dataclass(slots=True)
+class Capacity:
+    rank: RankState
+    room_tokens: float
+    """Memory outside the working set."""
+    contexts: int
+    """Those in the working set, or waiting to be."""
+    disk_keeps: bool = False
+    """Whether those who must make room can go to disk, and so lose nothing."""
+    backlog_s: float = 0.0
+    """The cold prefills that the engine has yet to do."""
+    reads_s: float = 0.0
+    engine_tokens: float = 0.0
+    turns: dict[Turn, float] = field(default_factory=dict)
+    """Those in the engine, with the tokens of each that no other brings."""
+    class_turns: Counter[str] = field(default_factory=Counter)
+
+    def enter(self, turn: Turn, tokens: float) -> None:
+        self.turns[turn] = tokens
+        self.engine_tokens += tokens
+        self.class_turns[turn.terms.traffic_class.name] += 1
+
+    def leave(self, turn: Turn) -> None:
+        if turn in self.turns:
+            self.engine_tokens -= self.turns.pop(turn)
+            self.class_turns[turn.terms.traffic_class.name] -= 1

@@ -1,0 +1,105 @@
+"""The rules that the plugin follows between orders. They stand here so that the simulator runs the same lines."""
+
+import math
+from typing import NamedTuple
+
+SHORTEST_READ_TOKENS = 256
+"""SGLang declines to read less from disk."""
+
+_ROOMY_HBM_SHARE = 0.5
+_ROOMY_DISK_RATIO = 2
+_GATHER_STEPS = 32
+_GATHER_SHARE = 0.7
+_COPY_STEPS = 8
+
+
+class Standing(NamedTuple):
+    """What the daemon has said of an owner."""
+
+    paused: bool
+    value: float
+
+
+Worth = tuple[int, float]
+UNHINTED: Worth = (0, 0.0)
+
+
+def worth(standing: Standing | None, *, is_queued: bool) -> Worth:
+    """The eviction order, lowest first: the idle, the paused, then those with a request in the engine's queue."""
+    if standing is None:
+        return UNHINTED
+    return 2 if is_queued else int(standing.paused), standing.value
+
+
+def writes_behind(free_hbm_tokens: int, hbm_tokens: int) -> bool:
+    """Whether an ended turn is copied to DRAM at once. With much of HBM free, no eviction is near."""
+    return free_hbm_tokens <= _ROOMY_HBM_SHARE * hbm_tokens
+
+
+def is_disk_tight(disk_tokens: int, memory_tokens: int) -> bool:
+    """A roomier one keeps the pages of those who have come back, which spares writing them again."""
+    return disk_tokens < _ROOMY_DISK_RATIO * memory_tokens
+
+
+class DecodePacer:
+    """When a prefill gives way to decoding. It counts steps and reads no clock, so all ranks defer alike."""
+
+    def __init__(self) -> None:
+        self._steps_since_prefill = _GATHER_STEPS
+        self._steps_behind_copies = 0
+        self._gather_until = 0.0
+        self._gathers = False
+
+    def on_prefill(self, *, left_some_out: bool, has_disk: bool) -> None:
+        """`left_some_out`: a request stayed in the queue for want of HBM."""
+        self._steps_since_prefill = self._steps_behind_copies = 0
+        # What a batch loads takes room in both tiers until it has landed. Only a disk leaves DRAM that much to spare.
+        self._gathers = left_some_out and has_disk
+
+    def defers(self, decoding: int, *, is_copying: bool) -> bool:
+        """Asked once a step, with the number of requests that could decode in it."""
+        if not decoding:
+            return False
+        self._steps_since_prefill += 1
+        # Each chunk is followed by a token for every reply, so a long prefill stalls none for longer than a chunk.
+        if self._steps_since_prefill == 1:
+            self._gather_until = decoding * _GATHER_SHARE
+            return True
+        # A prefill has a fixed cost. When HBM is the limit, room for several is let free up and they share it.
+        if self._gathers and self._steps_since_prefill <= _GATHER_STEPS and decoding > self._gather_until:
+            return True
+        # A copy to DRAM locks the KV that the prefill would evict.
+        self._steps_behind_copies += is_copying
+        return is_copying and self._steps_behind_copies <= _COPY_STEPS
+
+
+class DiskPace:
+    """How a rank's two figures for its disk are measured."""
+
+    _LEAST_PAGES = 16
+    """Fewer would measure the fixed cost of a call, and the engine writes a page or two after every turn."""
+    _HALF_LIFE_TOKENS = 100_000
+    _HALF_LIFE_S = 60.0
+    """With no transfers the figure fades, or one slow spell would keep the daemon from ever trying the disk again."""
+    _FORGET_S = 300.0
+    """By then it has faded so far that it would pass for a fast disk's."""
+
+    def __init__(self) -> None:
+        self._recent_s = self._recent_tokens = self._ended_at = 0.0
+
+    def observe(self, tokens: int, pages: int, asked_at: float, now: float) -> None:
+        if pages < self._LEAST_PAGES:
+            return
+        # Transfers take turns, so the time spent behind the one before does not count.
+        started_at = max(asked_at, self._ended_at)
+        weight = math.pow(0.5, tokens / self._HALF_LIFE_TOKENS + (started_at - self._ended_at) / self._HALF_LIFE_S)
+        self._recent_s = self._recent_s * weight + now - started_at
+        self._recent_tokens = self._recent_tokens * weight + tokens
+        self._ended_at = now
+
+    def token_s(self, now: float) -> float:
+        """0 means unknown."""
+        age_s = now - self._ended_at
+        if not self._recent_tokens or age_s > self._FORGET_S:
+            return 0.0
+        return self._recent_s / self._recent_tokens * math.pow(0.5, age_s / self._HALF_LIFE_S)
