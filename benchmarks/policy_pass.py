@@ -1,7 +1,7 @@
 """Times one pass of the policy, and how that grows with the number of programs.
 
 Each timed pass has a new reading to plan migrations from, and HBM is full. A quarter of the programs are in the
-engine, a quarter are held, and the rest are idle. The worst case also refits return times, and admits all that it sees.
+engine, a quarter are held, and the rest are idle. The worst case also refits return times, and admits all the held.
 """
 
 import json
@@ -11,7 +11,7 @@ import time
 
 from aginfer.bench.score import percentile
 from aginfer.policy.policy import Policy
-from aginfer.policy.settings import PolicySettings
+from aginfer.policy.settings import DEFAULT_TARGET_WAIT_S, PolicySettings
 from aginfer.policy.view import EngineView
 from aginfer.programs.model import Outcome
 from aginfer.programs.tracker import Tracker
@@ -25,10 +25,10 @@ NOW = 100.0
 
 
 def populate(programs: int) -> tuple[Tracker, EngineState]:
-    tracker, units = Tracker(3600, programs), []
+    tracker, units = Tracker(3600, programs, DEFAULT_TARGET_WAIT_S), []
     for number in range(programs):
         name, tokens = f"p{number}", TOKENS + 64 * (number % 100)
-        prompt = BlockPrompt((range(tokens // 64),), 64, tokens)
+        prompt = BlockPrompt((range(number << 20, (number << 20) + tokens // 64),), 64, tokens)
         for at in (0.0, NOW * number / programs):
             turn = tracker.arrive(name, prompt, at)
             tracker.admit(turn, 0, at)
@@ -38,7 +38,6 @@ def populate(programs: int) -> tuple[Tracker, EngineState]:
             turn = tracker.arrive(name, prompt, NOW)
         if running:
             tracker.admit(turn, 0, NOW)
-            tracker.first_token(turn, NOW)
         if not held:
             tier = "dram" if number % 4 == 3 else "hbm"
             units.append(Unit(f"{name}-head", None, tokens - 4096, (tier,), (name,), running))
@@ -46,26 +45,28 @@ def populate(programs: int) -> tuple[Tracker, EngineState]:
     hbm, dram = (sum(unit.tokens for unit in units if tier in unit.tiers) for tier in ("hbm", "dram"))
     locked = sum(unit.tokens for unit in units if unit.locked)
     tiers = {"hbm": TierUsage(hbm, hbm, locked, 0), "dram": TierUsage(dram * 5 // 4, dram, 0, 0)}
-    return tracker, EngineState(PROTOCOL, "epoch", 64, 1, 0, [], [RankState(0, programs // 4, 0, tiers, units)])
+    rank = RankState(0, programs // 4, 0, tiers, units)
+    rank.prefill.add([(0, TOKENS)], 1.5)
+    return tracker, EngineState(PROTOCOL, "epoch", 64, 1, 0, [], [rank])
 
 
 def measure(programs: int, case: str) -> dict[str, object]:
     tracker, state = populate(programs)
     worst = case == "worst"
-    policy, times_ms = Policy(PolicySettings(max_wait_s=0.0 if worst else 1e6)), []
+    policy, times_ms = Policy(PolicySettings(max_wait_s=0.0 if worst else None), tracker), []
     for number in range(1, PASSES + 1):
         now = NOW + number * (2.5 if worst else 0.001)
         view = EngineView(state, now)
         # The thread's own clock leaves out other work on the machine.
         started = time.thread_time()
         tracker.review(now)
-        decisions = policy.decide(view, tracker, [], now)
+        decisions = policy.decide(view, now)
         times_ms.append((time.thread_time() - started) * 1000)
     times_ms.sort()
     return {
         "case": case,
         "programs": programs,
-        "admitted": len(decisions.gate.admissions),
+        "admitted": len(decisions.admissions),
         "migrations": len(decisions.migrations),
         "p50_ms": round(percentile(times_ms, 50), 2),
         "p99_ms": round(percentile(times_ms, 99), 2),

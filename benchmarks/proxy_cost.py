@@ -138,7 +138,7 @@ async def main(smg: Path) -> None:
         async with run_gateway([engine_url], "--log-level", "warn", smg=smg) as gateway:
             pin(gateway.process, proxy_core)
             columns["SGLang's gateway"] = await measure(str(gateway.base_url), gateway.process)
-        async with run_daemon(engine_url, "--max-wait-s", 3600) as daemon:
+        async with run_daemon(engine_url, "--target-wait-s", 3600) as daemon:
             pin(daemon.process, proxy_core)
             columns["aginfer"] = await measure(str(daemon.base_url), daemon.process, daemon)
     print(f"| Pairs are p50 / p99, in ms | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")

@@ -227,3 +227,18 @@ def test_bad_option_is_refused_before_any_request(tmp_path, monkeypatch, args, m
     assert run.exit_code != 0
     assert message in run.stderr
     assert server.requests == []
+
+
+def test_a_group_sends_its_own_class_and_key(monkeypatch):
+    monkeypatch.setenv("AGINFER_BENCH_API_KEY_alice", "sk-alice")
+    server = Server()
+    run = server.bench("--programs", 1, "--group", "1,class=interactive,key=alice", "--probe-s", 0, "--json")
+    sent = {(headers.get("x-aginfer-class"), headers.get("authorization")) for headers, _ in server.requests}
+    assert sent == {(None, None), ("interactive", "Bearer sk-alice")}
+    assert len(json.loads(run.stdout)["summary"]["groups"]) == 2 and "sk-alice" not in run.output
+
+
+@pytest.mark.parametrize("group", ["0", "x", "2,colour=red", "2,class=a b", "2,from=nan", "2,from=5,until=5"])
+def test_a_bad_group_gets_one_message(group):
+    run = Server().bench("--group", group)
+    assert run.exit_code == 2 and "--group" in run.stderr

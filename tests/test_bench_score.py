@@ -3,8 +3,8 @@ import pytest
 
 from aginfer.bench.costs import IdleCosts, fit_costs
 from aginfer.bench.records import TurnRecord
-from aginfer.bench.score import score
-from aginfer.bench.settings import Window
+from aginfer.bench.score import score, score_run
+from aginfer.bench.settings import Group, Settings, Window
 
 WINDOW = Window(100, 160)
 ONE_SECOND = IdleCosts(prefill_base_s=1, prefill_token_s=0, prefill_square_s=0, decode_base_s=0, decode_context_s=0)
@@ -90,3 +90,28 @@ def test_fit_recovers_the_costs_behind_its_probes():
 def test_fit_of_noise_never_makes_larger_prompts_cheaper():
     costs = fit_costs([turn(0, 1 / size, 2 / size, prompt_tokens=size) for size in (64, 128, 256)])
     assert costs.turn_s(100_000, 0, 10) >= costs.turn_s(64, 0, 10) > 0
+
+
+def test_new_tokens_leave_out_what_a_perfect_cache_would_have_had():
+    records = [turn(110, 111, 112, prompt_tokens=700, reusable_tokens=100, cached_tokens=0), turn(120)]
+    assert score(records, WINDOW).new_prompt_tokens_per_s == 10
+
+
+def test_pace_counts_turns_and_gaps_by_slot_and_shows_a_starved_one():
+    served = [turn(sent_s, sent_s + 1, sent_s + 5, slot=0, gap_s=9) for sent_s in (100, 120, 140)]
+    summary = score([*served, turn(0, slot=1)], WINDOW, ONE_SECOND)
+    assert (summary.pace_mean, summary.pace_p10) == (0.25, 0)
+
+
+def test_groups_and_intervals_have_their_own_figures():
+    settings = Settings(programs=2, group=(Group(programs=1, key="small"),), interval_s=30)
+    records = [turn(100, 101, 102, slot=0), turn(100, 102, 103, slot=1), turn(100, 101, 104, slot=1)]
+    summary = score_run([*records, turn(100, 140, 141, slot=2)], settings, WINDOW, ONE_SECOND)
+    assert summary.output_tokens_per_s_by_interval == [3, 1]
+    groups = [(group.group, group.gpu_share, group.summary.wait_max_s) for group in summary.groups]
+    assert groups == [("2", 0.75, 2), ("1,key=small", 0.25, 40)]
+
+
+def test_a_client_that_left_waited_only_until_then():
+    summary = score([turn(100, left_s=110)], WINDOW)
+    assert (summary.turns, summary.wait_max_s, summary.still_waiting) == (0, 10, 0)

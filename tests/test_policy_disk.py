@@ -118,7 +118,7 @@ def test_reads_are_ordered_a_few_at_a_time_and_hold_up_no_warm_turn(with_disk):
 
 def test_a_program_that_never_pauses_goes_to_disk_for_one_that_is_due(with_disk):
     with_disk.send("cold", 8000)
-    for now, moves in ((40, []), (59, [("a", ("disk",), ("dram",))])):
+    for now, moves in ((40, []), (60, [("a", ("disk",), ("dram",))])):
         with_disk.clock.now, with_disk.units = now, []
         with_disk.serve("a", 9900)
         with_disk.serve("b", 10_000)
@@ -130,7 +130,7 @@ def test_a_program_that_never_pauses_goes_to_disk_for_one_that_is_due(with_disk)
 def test_a_full_disk_is_not_waited_for(with_disk):
     with_disk.disk_tokens = 1000
     with_disk.send("cold", 8000)
-    with_disk.clock.now = 59
+    with_disk.clock.now = 60
     with_disk.serve("a", 20_000)
     assert with_disk.moves() == [] and with_disk.entered == [("cold", "deadline")]
 

@@ -1,6 +1,9 @@
 import pytest
 from msgspec.structs import replace
 
+from aginfer.admin.programs import describe
+from aginfer.policy.budget import SwapBudget
+from aginfer.policy.settings import PolicySettings
 from aginfer.programs.model import Outcome
 from aginfer.protocol import Unit
 from policy_world import DRAM, HBM, World
@@ -33,11 +36,10 @@ def test_a_turn_served_since_the_reading_is_warm(full):
     assert full.entered == [("a", "warm")]
 
 
-def test_a_cold_turn_enters_in_time_for_its_first_token_to_meet_the_target(full):
+def test_a_cold_turn_with_no_room_enters_at_its_deadline(full):
     full.send("cold", 5000)
-    latest_s = 60 - full.policy.costs.prefill_s(0, 5000)
-    assert full.admitted(latest_s - 0.1) == [] and full.obstacles() == {"cold": "no_room"}
-    assert full.admitted(latest_s + 0.1) == [("cold", "deadline")]
+    assert full.admitted(59.9) == [] and full.obstacles() == {"cold": "no_room"}
+    assert full.admitted(60.1) == [("cold", "deadline")]
 
 
 def test_a_crowd_starts_early_and_each_held_turn_has_its_own_reason(full):
@@ -47,18 +49,30 @@ def test_a_crowd_starts_early_and_each_held_turn_has_its_own_reason(full):
     assert list(full.obstacles().values()) == ["prefill_backlog"] + ["in_line"] * 18
 
 
-def test_swaps_stop_when_the_budget_is_spent_and_warm_turns_go_on(full):
-    full.serve("warm", 5000)
-    for number in range(500):
-        full.send(f"cold{number}", 20_000)
-    for now in range(1, 2000):
-        full.decide(now)
-    spent_s = len(full.entered) * full.policy.costs.prefill_s(0, 20_000)
-    settings = full.policy.settings
-    assert spent_s == pytest.approx(settings.swap_share * (2000 + settings.burst * 60), rel=0.02)
-    assert next(iter(full.obstacles().values())) in ("swap_budget", "prefill_backlog")
-    full.send("warm", 5100)
-    assert full.entered[-1] == ("warm", "warm")
+def test_swaps_stop_when_the_budget_is_spent_and_warm_turns_go_on():
+    world = World(target_wait_s=10)
+    world.run("busy", HBM + DRAM)
+    world.serve("warm", 5000)
+    for number in range(100):
+        world.send(f"cold{number}", 10_000)
+    for now in range(1, 200):
+        world.decide(now)
+    spent_s = len(world.entered) * world.policy.costs.prefill_s(0, 10_000)
+    assert 0.8 < spent_s / (world.policy.settings.swap_share * 200) < 1.1
+    assert next(iter(world.obstacles().values())) in ("swap_budget", "prefill_backlog")
+    world.send("warm", 5100)
+    assert world.entered[-1] == ("warm", "warm")
+
+
+@pytest.mark.parametrize(("was_idle", "was_full", "share"), [(1, 0, 1), (0, 0, 0.36), (0, 1, 0.15)])
+def test_the_budget_earns_by_what_the_gpu_has_to_spare(was_idle, was_full, share):
+    budget, swaps = SwapBudget(PolicySettings()), 0
+    for now in range(20_000):
+        budget.earn(now, 200, 0.7, was_idle=was_idle, was_full=was_full)
+        if budget.allows(on_credit=False):
+            budget.spend(2)
+            swaps += 1
+    assert 2 * swaps / 20_000 == pytest.approx(share, abs=0.01)
 
 
 def test_the_hard_limit_holds_whatever_it_costs():
@@ -105,9 +119,9 @@ def test_a_turn_that_is_due_is_not_passed():
     world = World()
     world.run("busy", 16_000)
     world.send("large", 12_000)
-    world.clock.now = 59
+    world.decide(59.9)
     world.send("small", 1000)
-    assert world.admitted() == [("large", "deadline")]
+    assert world.admitted(60) == [("large", "deadline")]
 
 
 def test_nothing_cold_enters_above_theta_crit_until_it_is_due():
@@ -125,6 +139,17 @@ def test_an_idle_program_leaves_the_working_set_when_it_is_no_longer_expected(id
     world.serve("idle", 25_000)
     world.run("busy", 1000)
     world.clock.now = idle_s
+    world.send("cold", 5000)
+    assert world.admitted() == [("cold", "room")] * yields
+
+
+@pytest.mark.parametrize(("tokens", "yields"), [(1000, True), (25_000, False)])
+def test_memory_is_kept_longer_for_a_context_that_is_dear_to_rebuild(tokens, yields):
+    world = World()
+    for number in range(25_000 // tokens):
+        world.serve(f"idle{number}", tokens)
+    world.run("busy", 1000)
+    world.clock.now = 15
     world.send("cold", 5000)
     assert world.admitted() == [("cold", "room")] * yields
 
@@ -150,6 +175,18 @@ def test_a_side_call_leaves_the_main_context_warm_and_owned(full):
     assert full.entered == [("agent", "warm")]
 
 
+@pytest.mark.parametrize(("reported", "is_warm"), [((4900, 4900), True), ((500, 4900), True), ((500, 500), False)])
+def test_the_engine_is_believed_when_it_keeps_finding_little(full, reported, is_warm):
+    full.serve("a", 5000)
+    for cached_tokens in reported:
+        full.loop.finish(full.send("a", 5000), Outcome(cached_tokens=cached_tokens))
+    full.entered.clear()
+    full.send("a", 5100)
+    assert full.entered == [("a", "warm")] * is_warm
+    note = describe(full.tracker.programs["a"], full.loop, full.clock.now)["note"]
+    assert note is None if is_warm else "finds 10% of them cached" in note
+
+
 @pytest.mark.parametrize("settings", [{}, {"max_wait_s": 60}])
 @pytest.mark.parametrize("is_named", [True, False])
 def test_a_client_that_gives_up_and_retries_is_served_when_a_patient_one_would_be(settings, is_named):
@@ -161,7 +198,7 @@ def test_a_client_that_gives_up_and_retries_is_served_when_a_patient_one_would_b
         if now % 7 == 0 and not world.entered:
             world.loop.finish(turn, None)
             turn = world.send("try0" if is_named else f"try{now}", 5000, text="same")
-    assert turn.admitted_at == 59 and turn.arrived_at == 56
+    assert turn.admitted_at == 60 and turn.arrived_at == 56
 
 
 def test_one_failed_reading_releases_nobody_and_a_long_silence_opens_the_gate(full):

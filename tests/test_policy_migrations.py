@@ -4,11 +4,10 @@ from policy_world import DRAM, World
 
 def in_hbm(count):
     world = World()
-    # Unfitted, the longest pause is worth the least.
-    world.tracker.review = lambda now: None
     for number in range(count):
         world.serve(f"p{number}", 1000, "hbm")
-        world.clock.now += 30
+    rates = {f"p{number}": 0.01 * (1 + number) for number in range(count)}
+    world.tracker.return_rate_per_s = lambda context, now: rates.get(context.owner, 1.0)
     return world
 
 

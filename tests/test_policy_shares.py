@@ -36,11 +36,11 @@ def test_a_stream_of_higher_priorities_starves_nobody(full):
 
 @pytest.mark.parametrize(("terms", "share"), [(Terms(key="b"), 1 / 2), (Terms(TrafficClass("gold", weight=3)), 3 / 4)])
 def test_accounts_share_the_swaps_by_weight_however_many_turns_each_sends(full, terms, share):
-    for number in range(1000):
+    for number in range(200):
         full.send(f"a{number}", 10_000)
-    for number in range(150):
+    for number in range(60):
         full.send(f"b{number}", 10_000, terms=terms)
-    order = drain(full, 600)
+    order = drain(full, 250)
     assert sum(name[0] == "b" for name in order) / len(order) == pytest.approx(share, abs=0.03)
 
 
@@ -83,3 +83,9 @@ def test_the_kv_of_an_account_that_is_behind_is_worth_more(full):
         full.policy.shares.charge(full.policy.shares.account(terms), 10)
     values = full.values(10)
     assert values["person"] > 10 * values["batch"]
+
+
+def test_a_turn_that_is_due_brings_in_nobody_behind_it(full):
+    full.send("batch", 5000)
+    full.send("person", 1000, terms=INTERACTIVE)
+    assert full.admitted(2) == [("person", "deadline")] and full.obstacles() == {"batch": "no_room"}

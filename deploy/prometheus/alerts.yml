@@ -40,17 +40,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value | humanizePercentage }} of turns at {{ $labels.instance }} are not served."
-          description: They failed, were refused, or their clients left. Keep --max-wait-s under the clients' timeout.
+          description: They failed, were refused, or their clients left. Unstreamed clients need a timeout above the wait.
 
       - alert: AginferOverloaded
-        expr: |
-          sum without (grounds) (rate(aginfer_gate_wait_seconds_count{grounds="deadline"}[10m]))
-            / sum without (grounds) (rate(aginfer_gate_wait_seconds_count[10m])) > 0.05
-        for: 15m
+        expr: avg_over_time(aginfer_load[5m]) > 1
+        for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of turns at {{ $labels.instance }} wait until their deadline."
-          description: The programs outgrow HBM and DRAM. Raise --hicache-size, or run fewer at once.
+          summary: 'The load at {{ $labels.instance }} is {{ $value | printf "%.1f" }} times what it can carry.'
+          description: Waits stretch past their targets. Add a replica, a disk tier or --hicache-size, or run fewer agents.
 
       - alert: AginferCacheThrashing
         expr: rate(aginfer_recomputed_tokens_total[10m]) / rate(aginfer_prompt_tokens_total[10m]) > 0.3

@@ -62,13 +62,11 @@ tests:
         eval_time: 20m
         exp_samples: [{labels: '{alertname="AginferTurnsFailing",instance="ill"}', value: 1}]
 
-  - name: many turns that enter by their deadline
+  - name: a lasting overload, unlike a short one
     interval: 1m
     input_series:
-      - {series: 'aginfer_gate_wait_seconds_count{instance="ill",grounds="warm"}', values: 0+90x30}
-      - {series: 'aginfer_gate_wait_seconds_count{instance="ill",grounds="deadline"}', values: 0+10x30}
-      - {series: 'aginfer_gate_wait_seconds_count{instance="well",grounds="warm"}', values: 0+96x30}
-      - {series: 'aginfer_gate_wait_seconds_count{instance="well",grounds="deadline"}', values: 0+4x30}
+      - {series: 'aginfer_load{instance="ill"}', values: 1.4x30}
+      - {series: 'aginfer_load{instance="well"}', values: 0.8x24 3x5}
     promql_expr_test:
       - expr: *firing
         eval_time: 30m

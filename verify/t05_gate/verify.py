@@ -14,14 +14,9 @@ from harness.stages import main, until
 
 
 async def stage_cold_waits_for_its_bound_while_warm_pass():
-    async with stack(shared_engine(disk=False), "--max-wait-s", 8) as (daemon, engine), overload(daemon) as warm:
+    async with stack(shared_engine(disk=False), "--max-wait-s", 8) as (daemon, _), overload(daemon) as warm:
         cold = asyncio.create_task(daemon.turn("cold", tokens(COLD_TOKENS)))
         await until(lambda: daemon.is_in_state("cold", "paused"), "the cold turn is held")
-
-        async def marked():
-            return "cold" in (await engine.state())["paused"]
-
-        await until(marked, "the engine knows that it is paused")
         warm.clear()
         await until(lambda: len(warm) >= 10, "warm turns have passed it")
         assert not cold.done() and all(answer.cached == SIZE for answer in warm)

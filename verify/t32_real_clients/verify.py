@@ -189,7 +189,7 @@ async def stage_a_long_hold_behind_nginx():
     async with (
         fake_engine() as silent,
         nginx_before(silent.url) as (to_silent, _),
-        busy_stack("--max-wait-s", HOLD_S) as (daemon, engine),
+        busy_stack("--target-wait-s", HOLD_S) as (daemon, engine),
         nginx_before(daemon.base_url) as (url, statuses),
         contextlib.AsyncExitStack() as unserved,
     ):

@@ -1,5 +1,6 @@
 """Which held turns enter one data-parallel rank. Warm ones pass, and cold ones wait in line for room or a swap."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -52,18 +53,23 @@ class Gate:
         self._was_idle = self._on_credit = self._may_pass = False
         self._longest_wait_s = 0.0
         self._overdue: list[Need] = []
+        self._late: dict[Turn, Need] = {}
         self.warm: dict[Turn, Need] = {}
         self.cold: dict[Turn, Need] = {}
         """The line, in order."""
         self.reading: dict[Turn, Need] = {}
         """Those that have left the line, and pass as warm once they have been read from disk."""
         self.expected_at: dict[Turn, float] = {}
-        self.is_due = False
+
+    @property
+    def is_due(self) -> bool:
         """Whether the line must move now, for all of it to be served by its deadlines."""
+        return bool(self._late)
 
     def plan(self, needs: list[Need], capacity: Capacity, now: float) -> None:
         waiting_share = min(1.0, len(self.cold) / max(1, capacity.contexts))
-        self._budget.earn(now, self._longest_wait_s, waiting_share, was_idle=self._was_idle)
+        was_full = any(self._engine_obstacle(need) == "engine_full" for need in self.warm.values())
+        self._budget.earn(now, self._longest_wait_s, waiting_share, was_idle=self._was_idle, was_full=was_full)
         self.capacity, was_reading, cold = capacity, self.reading, []
         self.warm, self.reading, self._overdue = {}, {}, []
         for need in needs:
@@ -79,16 +85,17 @@ class Gate:
         self.cold = {need.turn: need for need in line}
         self.expected_at = forecast(line, capacity, self._budget, now)
         self._longest_wait_s = max((at - turn.queued_at for turn, at in self.expected_at.items()), default=0.0)
-        late = [need.account.weight for need in line if self.expected_at[need.turn] >= need.deadline]
-        self.is_due, self._may_pass = bool(late), not late
+        self._late = {need.turn: need for need in line if self.expected_at[need.turn] >= need.deadline}
+        self._may_pass = not self._late
         # A class that is late borrows against the waits of a lighter one.
-        self._on_credit = self.is_due and max(late) > min(need.account.weight for need in line)
+        lightest = min((need.account.weight for need in line), default=0.0)
+        self._on_credit = any(need.account.weight > lightest for need in self._late.values())
 
     def add_warm(self, need: Need) -> None:
         self.warm[need.turn] = need
 
     def remove(self, turn: Turn) -> None:
-        for waiting in (self.warm, self.cold, self.reading):
+        for waiting in (self.warm, self.cold, self.reading, self._late):
             waiting.pop(turn, None)
         self.capacity.leave(turn)
 
@@ -111,15 +118,20 @@ class Gate:
     def _ready(self) -> Iterator[tuple[Need, Grounds]]:
         while self._overdue:
             yield self._overdue.pop(0), "deadline"
+        warm, head = sorted(self.warm.values(), key=_engine_order), next(self._front(), None)
+        ahead = bisect_left(warm, _engine_order(head), key=_engine_order) if head else 0
+        yield from self._passing(warm[:ahead])
         while need := next((need for need in self._front() if self._obstacle(need) is None), None):
             self._line.note_served(self.cold.pop(need.turn))
+            self._late.pop(need.turn, None)
             if need.stored_tokens:
                 self._read(need)
             else:
                 yield need, "idle" if not self.capacity.turns else "room" if self._fits(need) else "deadline"
-        for need in sorted(self.warm.values(), key=_warm_order):
-            if self._engine_obstacle(need) is None:
-                yield self.warm.pop(need.turn), "warm"
+        yield from self._passing(warm[ahead:])
+
+    def _passing(self, warm: list[Need]) -> Iterator[tuple[Need, Grounds]]:
+        return ((self.warm.pop(need.turn), "warm") for need in warm if self._engine_obstacle(need) is None)
 
     def _front(self) -> Iterator[Need]:
         """The head of the line. While nobody is due, a pass also looks behind it for turns that fit."""
@@ -155,6 +167,9 @@ class Gate:
     def _engine_obstacle(self, need: Need) -> Obstacle | None:
         if self._is_capped(need):
             return "class_cap"
+        is_flooding = need.is_miss and need.account.small_s > _BACKLOG_SHARE * self._settings.target_wait_s
+        if is_flooding and need.is_warm and self.capacity.turns:
+            return "prefill_backlog"
         rank, fill = self.capacity.rank, self._settings.engine_fill * max(_LEAST_FAVOUR, need.account.favour)
         is_full = rank.queued and self.capacity.engine_tokens >= fill * rank.tiers["hbm"].capacity_tokens
         return "engine_full" if is_full else None
@@ -175,6 +190,8 @@ class Gate:
         if not need.is_warm:
             capacity.backlog_s += need.prefill_s
             self._shares.rest_after(need.account, need.prefill_s)
+        elif need.is_miss:
+            self._shares.count_small(need.account, need.prefill_s)
         capacity.enter(turn, need.missing_tokens + min(need.cached_tokens, turn.repeated_tokens))
         return Admission(turn, grounds, need.cached_tokens)
 
@@ -184,5 +201,6 @@ class Gate:
         self.reading[need.turn] = need
 
 
-def _warm_order(need: Need) -> tuple[float, float]:
+def _engine_order(need: Need) -> tuple[float, float]:
+    """Who gets the room in a full engine, warm or cold."""
     return -need.account.favour, need.turn.queued_at

@@ -1,5 +1,6 @@
 """The order in which cold turns enter: fairly between accounts, and by priority and then age within one."""
 
+import sys
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 
@@ -36,7 +37,8 @@ class Line:
 
 
 def _length(need: Need) -> float:
-    return (need.read_s + need.prefill_s) / need.account.share
+    """Before any cost is known, turns count alike."""
+    return (need.read_s + need.prefill_s or sys.float_info.epsilon) / need.account.share
 
 
 def _by_priority(queue: list[Need], has_passed_oldest: bool, now: float) -> Iterator[Need]:

@@ -34,6 +34,10 @@ class Need:
     rebuild_s: float
     """The part of the prefill that the engine has done before."""
 
+    @property
+    def is_miss(self) -> bool:
+        return self.missing_tokens > self.cached_tokens
+
     def price_s(self, *, fits: bool) -> float:
         """To the swap budget. New work is free, unless it pushes somebody out."""
         return self.rebuild_s if fits else self.prefill_s

@@ -1,5 +1,6 @@
 """What each context's KV is worth, and so who is in the working set. Hints and migrations follow the same values."""
 
+import math
 from collections.abc import Iterable
 
 from aginfer.policy.capacity import Capacity
@@ -19,6 +20,9 @@ NEXT_VALUE = 1e6
 """The least for one whose held turn enters as soon as the engine can take it."""
 _SOONEST_SHARE = 0.3
 """Of the target wait. Returns sooner than this count much alike, so among them the cheapest to rebuild goes."""
+_HORIZON_DELAYS = 6
+_LEAST_HORIZON = 0.1
+"""Of the target wait."""
 
 
 class Ranking:
@@ -47,7 +51,7 @@ class Ranking:
             if not context.turns:
                 rate = rates[context] = tracker.return_rate_per_s(context, self._now) * self._favour(context)
                 self.values[context] = self._value(rate, view.cached_tokens(context))
-            if context.turns or rate * settings.horizon * settings.target_wait_s >= 1:
+            if context.turns or rate * self._horizon_s(context, len(in_engine)) >= 1:
                 self.working_set[context] = view.footprint_tokens(context)
 
         room_tokens = settings.fill * memory_tokens(self._rank) - sum(self.working_set.values())
@@ -88,6 +92,12 @@ class Ranking:
             if context not in spared:
                 self.spillable.add(context)
                 tokens -= self.working_set[context]
+
+    def _horizon_s(self, context: Context, stalled_turns: int) -> float:
+        """How long its memory may stand unused, which depends on the delay that its rebuild would cause."""
+        target_s, delay_s = self._settings.target_wait_s, (1 + stalled_turns) * self._costs.prefill_s(0, context.tokens)
+        worthwhile_s = max(_LEAST_HORIZON * target_s, _HORIZON_DELAYS * delay_s) if delay_s else math.inf
+        return min(worthwhile_s, self._settings.horizon * target_s)
 
     def _disk_keeps(self) -> bool:
         view, rank, members = self._view, self._rank, self.working_set

@@ -18,10 +18,10 @@ class PolicySettings:
     fill: float = 0.87
     """The share of HBM and DRAM for the working set. The rest is for growth, and for loads, which occupy both."""
     horizon: float = 3.0
-    """An idle context stays in the working set while it is expected back within this many target waits."""
+    """An idle context that is not expected back within this many target waits leaves the working set."""
     swap_share: float = 0.36
-    """The share of a busy GPU that goes to swaps in deep overload."""
-    burst: float = 0.5
+    """The share of the GPU's time that goes to swaps in deep overload, unless the residents could use all of it."""
+    burst: float = 0.75
     """The most swap time that can be saved up, in target waits."""
     engine_fill: float = 1.3
     """The engine is handed turns up to this many times its HBM. More would only queue there, in no fair order."""

@@ -27,6 +27,8 @@ class Account:
     has_passed_oldest: bool = False
     rest_s: float = 0.0
     """Until its next cold turn may enter."""
+    small_s: float = 0.0
+    """The time that it needs, at its share, for the small misses that have passed the line."""
 
     @property
     def is_resting(self) -> bool:
@@ -49,6 +51,9 @@ class Shares:
         if account.favour < 1:
             account.rest_s = prefill_s / max(account.share, _LEAST_COLD_SHARE)
 
+    def count_small(self, account: Account, prefill_s: float) -> None:
+        account.small_s += prefill_s / max(account.share, _LEAST_COLD_SHARE)
+
     def account(self, terms: Terms) -> Account:
         name = terms.traffic_class.name, terms.key
         if (account := self._accounts.get(name)) is None:
@@ -68,6 +73,7 @@ class Shares:
         for name, account in list(self._accounts.items()):
             account.used_s *= fade
             account.rest_s -= elapsed_s
+            account.small_s = max(0.0, account.small_s) - elapsed_s
             if account not in active and account.used_s < _FORGET_SHARE * self._half_life_s:
                 del self._accounts[name]
         accounts = self._accounts.values()

@@ -1,0 +1,86 @@
+"""The running daemon shows overload, keeps a retry's place and lets the important go first."""
+
+import asyncio
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from harness.apis import ROUTES, request_body
+from harness.clients import tokens
+from harness.daemons import stack
+from harness.engines import shared_engine
+from harness.holding import busy_stack, hold
+from harness.overload import COLD_TOKENS, overload
+from harness.stages import main, until
+
+CLASSES = Path(__file__).parents[2] / "examples/classes.toml"
+
+
+async def send(daemon, name, program=None, headers=None, **fields):
+    """A cold turn with a prompt of its own, once it is held."""
+    body = request_body(ROUTES[0], name * 4000) | {"program_id": program or name} | fields
+    request = asyncio.create_task(daemon.post(ROUTES[0], json=body, headers=headers))
+    await until(lambda: daemon.is_in_state(program or name, "paused"), f"{name} is held")
+    return request
+
+
+def served(engine):
+    return [request.headers["x-aginfer-program"] for request in engine.requests[1:]]
+
+
+async def stage_overload_shows_in_health_and_metrics():
+    async with busy_stack() as (daemon, _):
+        assert (await daemon.call("GET", "/health"))["state"] == "normal"
+        held = [await send(daemon, f"cold{number}") for number in range(6)]
+
+        async def is_overloaded():
+            return (await daemon.call("GET", "/health"))["state"] == "overloaded"
+
+        await until(is_overloaded, "the line has been counted")
+        health = await daemon.call("GET", "/health")
+        assert health["status"] == "ok" and health["load"] > 1 and await daemon.metric("load") > 1
+        assert await daemon.metric("class_held_requests", **{"class": "default"}) == 6
+        assert all(program["held_for"] for program in (await daemon.programs()).values() if program["held_s"])
+        for request in held:
+            request.cancel()
+
+        async def is_counted():
+            return await daemon.metric("first_token_seconds_count", outcome="abandoned") == 6
+
+        await until(is_counted, "the abandoned holds are counted")
+        return f"load {health['load']}"
+
+
+async def stage_a_retry_keeps_its_place_and_a_higher_priority_goes_first():
+    async with busy_stack() as (daemon, engine):
+        impatient, patient = await send(daemon, "early"), await send(daemon, "later")
+        impatient.cancel()
+        await until(lambda: daemon.is_in_state("early", "acting"), "its client has left")
+        others = await send(daemon, "early", "retry"), await send(daemon, "urgent", priority=100)
+        engine.finish.set()
+        await asyncio.gather(patient, *others)
+        assert served(engine) == ["urgent", "retry", "later"]
+
+
+async def stage_a_class_has_its_own_target():
+    async with busy_stack("--classes", CLASSES) as (daemon, engine):
+        batch = await hold(daemon, ROUTES[0], "batch")
+        person = await send(daemon, "human", headers={"x-aginfer-class": "interactive"})
+        assert (await person).is_success and served(engine) == ["human"] and not batch.done()
+        assert await daemon.metric("class_turns_total", **{"class": "interactive", "outcome": "served"}) == 1
+        engine.finish.set()
+        await batch
+
+
+async def stage_the_real_engine_reports_its_timings_and_serves_a_cold_turn_under_load():
+    async with stack(shared_engine(disk=False), "--target-wait-s", 5) as (daemon, engine), overload(daemon) as warm:
+        cold = await daemon.turn("cold", tokens(COLD_TOKENS))
+        (rank,) = (await engine.state())["ranks"]
+        assert all(rank[kind][field] > 0 for kind in ("prefill", "decode") for field in ("steps", "tokens", "seconds"))
+        assert await daemon.metric("class_gpu_seconds_total") > 0 and warm
+        return f"held for {cold.headers['x-aginfer-wait-ms']} ms"
+
+
+if __name__ == "__main__":
+    main(globals())
