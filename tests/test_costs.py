@@ -34,6 +34,7 @@ def test_totals_that_start_again_are_a_new_engines():
 
 def test_turns_teach_it_only_while_the_engine_reports_no_timings():
     costs = CostModel()
+    costs.observe_turn(9990, 10_000, 30.0)
     assert costs.prefill_s(0, 10_000) == 0
     costs.observe_turn(0, 10_000, 2.0)
     assert costs.prefill_s(0, 10_000) == pytest.approx(2.0)

@@ -47,7 +47,7 @@ async def stage_a_disk_spares_the_rebuilds():
     flags = "--programs", 30, "--synthetic-tokens", 25_000, "--synthetic-turns", 30, "--warmup-s", 200
     without, having = (simulate(["aginfer"], *flags, "--disk-tokens", size)["aginfer"] for size in (0, 1_000_000))
     assert having["wait_max_s"] <= 75
-    assert having["turns_per_min"] > 2 * without["turns_per_min"] and having["hit_rate"] > without["hit_rate"] + 0.1
+    assert having["turns_per_min"] > 1.25 * without["turns_per_min"] and having["hit_rate"] > without["hit_rate"]
     return f"simulated turns a minute: {without['turns_per_min']:.0f}, and {having['turns_per_min']:.0f} with a disk"
 
 

@@ -103,6 +103,9 @@ async def stage_every_query_returns_data():
                 for name, prompt in prompts.items():
                     await daemon.turn(name, prompt)
                     await asyncio.sleep(0.2)
+                await daemon.post(
+                    "/generate", json={"text": "Hello", "sampling_params": {"max_new_tokens": 1}, "stream": True}
+                )
                 if not (empty := [query for query in empty if not await has_data(query)]):
                     break
             assert not empty, empty

@@ -32,7 +32,7 @@ from aginfer.cli import main
 from aginfer.policy.policy import Policy
 
 decide = Policy.decide
-Policy.decide = lambda self, view, tracker, *rest: 1 / 0 if tracker.programs else decide(self, view, tracker, *rest)
+Policy.decide = lambda self, *rest: 1 / 0 if self.tracker.programs else decide(self, *rest)
 main()
 """
 

@@ -225,15 +225,18 @@ async def stage_accounts_of_chats():
         for turns, texts in enumerate((history, history, [*history[:-1], "edited"]), 2):
             await check(name, turns, (await chat(daemon, said(*texts))).json()["usage"])
 
-        await chat(daemon, said(*history), program_id="compacted")
+        whole = (await chat(daemon, said(*history), program_id="compacted")).json()["usage"]
         rewrites = await daemon.metric("prompt_rewrites_total")
         summary = [words(300), words(10), words(10)]
-        usage = (await chat(daemon, said(*summary[:1]), program_id="compacted")).json()["usage"]
-        assert "defeats the cache" in (await check("compacted", 2, usage))["note"]
-        assert abs(await engine.resident("compacted") - usage["prompt_tokens"]) <= 16
+        await chat(daemon, said(*summary[:1]), program_id="compacted")
+        # Until it is continued, a short new prompt may be a side call.
+        assert (await check("compacted", 2, whole))["side_contexts"] == 1
         usage = (await chat(daemon, said(*summary), program_id="compacted")).json()["usage"]
         assert (await check("compacted", 3, usage))["note"] is None
-        assert await daemon.metric("prompt_rewrites_total") == rewrites + 1
+        owners = {owner for unit in (await engine.state())["ranks"][0]["units"] for owner in unit["programs"]}
+        (side,) = (owner for owner in owners if owner.startswith("compacted "))
+        assert abs(await engine.resident(side) - usage["prompt_tokens"]) <= 16
+        assert await daemon.metric("prompt_rewrites_total") == rewrites
 
 
 async def stage_images_fare_as_they_do_directly():

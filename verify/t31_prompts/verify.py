@@ -108,7 +108,8 @@ async def stage_distinct_ids_are_distinct_programs_and_each_can_be_ended():
             return (await daemon.call("POST", "/close_session", {"session_id": name}))["released"]
 
         async def delete(name):
-            return (await daemon.delete(f"/aginfer/programs/{quote(name, safe='')}")).status_code == 200
+            path = quote(listed[names.index(name)], safe="")
+            return (await daemon.delete(f"/aginfer/programs/{path}")).status_code == 200
 
         for end in (release, close, delete):
             replies = [await daemon.post(ROUTE, json=CHAT | {"program_id": name}) for name in names]

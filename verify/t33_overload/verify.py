@@ -69,6 +69,7 @@ async def stage_a_class_has_its_own_target():
         person = await send(daemon, "human", headers={"x-aginfer-class": "interactive"})
         assert (await person).is_success and served(engine) == ["human"] and not batch.done()
         assert await daemon.metric("class_turns_total", **{"class": "interactive", "outcome": "served"}) == 1
+        assert await daemon.metric("first_token_seconds_count", **{"class": "interactive"}) == 1
         engine.finish.set()
         await batch
 

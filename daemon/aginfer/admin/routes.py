@@ -139,8 +139,9 @@ class ControlRoutes:
         return json_response({"programs": [describe(p, self._loop, now) for p in self._loop.tracker.programs.values()]})
 
     async def _end_program(self, request: Request) -> Response:
-        # The decoded path has lost any bytes that are not UTF-8.
-        program_id = canonical_id(unquote_to_bytes(request.scope["raw_path"]).partition(b"/programs/")[2])
+        # The decoded path has lost any bytes that are not UTF-8. The id in it is an encoded name, or a plain one.
+        given = unquote_to_bytes(request.scope["raw_path"]).partition(b"/programs/")[2]
+        program_id = canonical_id(unquote_to_bytes(given))
         if not self._loop.end_program(program_id):
             raise HTTPException(404, "no such program")
         return json_response({"ended": program_id})

@@ -6,6 +6,8 @@ from aginfer.protocol import RankState, Work
 
 _DECAY = 0.999
 _SWEEPS = 8
+_LEAST_TOKENS = 256
+"""The time of a reply that computed fewer says nothing about prefill."""
 
 
 class _Fit:
@@ -52,7 +54,7 @@ class CostModel:
 
     def observe_turn(self, cached_tokens: int, tokens: int, first_token_s: float) -> None:
         """All there is to go by if the plugin is too old to report timings. It includes queueing, so it errs high."""
-        if not self._is_timed:
+        if not self._is_timed and tokens - cached_tokens >= _LEAST_TOKENS:
             self._prefill.add((tokens - cached_tokens, (tokens**2 - cached_tokens**2) / 2, 1), first_token_s)
 
     def prefill_s(self, cached_tokens: int, tokens: int) -> float:

@@ -35,7 +35,7 @@ class Progress:
 
     on_first_token: Callable[[], None] = lambda: None
     added: Mapping[str, str] = field(default_factory=dict)
-    """Headers of the daemon's, which go on the reply."""
+    """Headers of the daemon's, which go on both the request and its reply."""
     owner: str | None = None
     """Whose KV the engine is told that this is."""
     status: int | None = None
@@ -73,7 +73,8 @@ class Relay:
         """Cancelling it closes the connection, which stops the turn."""
         query = quote(scope["query_string"], safe=string.punctuation)
         target = quote(scope["path"]) + (query and f"?{query}")
-        headers = forwarded(scope["headers"]) + encoded({PROGRAM_HEADER: progress.owner} if progress.owner else {})
+        owner = {PROGRAM_HEADER: progress.owner} if progress.owner else {}
+        headers = forwarded(scope["headers"]) + encoded({**progress.added, **owner})
         try:
             with client.waiting():
                 reply = await self._upstream.send(scope["method"], target, headers, body)

@@ -145,6 +145,8 @@ class Proxy:
         program, reply = turn.program, call.counted_once(outcome)
         self._loop.finish(turn, reply)
         self._metrics.count_turn(turn, reply)
+        if reply and turn.first_token_at is None:
+            self._metrics.count_wait(turn, "unstreamed", time.monotonic())
         self._directory.await_continuation(program, reply)
         if self._recorder and reply:
             self._recorder.add(turn, reply)

@@ -11,6 +11,7 @@ from aginfer.protocol import ENDPOINTS, MigrateReply, Refusal
 
 _WAIT_BUCKETS_S = (0.005, 0.05, 0.25, 1, 2.5, 5, 10, 20, 30, 45, 60, 90, 120, 180, 240, 300)
 _LATENCY_BUCKETS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5)
+_Waited = Literal["served", "unstreamed", "abandoned"]
 
 
 class Metrics:
@@ -41,7 +42,7 @@ class Metrics:
         )
         self.first_token_seconds = histogram(
             "first_token_seconds",
-            "From a request to its stream's first token, or to its client's leaving before that.",
+            "From a request to its stream's first token, to its whole reply if unstreamed, or to its client's leaving.",
             (*_WAIT_BUCKETS_S, 600, 1200, 2400),
             "class",
             "outcome",
@@ -70,11 +71,12 @@ class Metrics:
 
     def add_class(self, name: str) -> None:
         self.class_output_tokens.labels(name)
-        for waited, ended in (("served", "served"), ("abandoned", "unserved")):
+        for waited in get_args(_Waited):
             self.first_token_seconds.labels(name, waited)
+        for ended in ("served", "unserved"):
             self.class_turns.labels(name, ended)
 
-    def count_wait(self, turn: Turn, outcome: Literal["served", "abandoned"], now: float) -> None:
+    def count_wait(self, turn: Turn, outcome: _Waited, now: float) -> None:
         self.first_token_seconds.labels(turn.terms.traffic_class.name, outcome).observe(now - turn.arrived_at)
 
     def count_turn(self, turn: Turn, outcome: Outcome | None) -> None:
