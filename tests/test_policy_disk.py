@@ -139,3 +139,13 @@ def test_a_program_larger_than_dram_is_rebuilt(with_disk):
     with_disk.serve("held", DRAM + 1000, "disk")
     with_disk.send("held", DRAM + 1100)
     assert with_disk.admitted() == [("held", "room")]
+
+
+def test_a_turn_is_rebuilt_if_its_own_read_never_begins_while_others_do(with_disk):
+    with_disk.serve("held", 5000, "disk")
+    with_disk.units.append(other := Unit("other", None, 500, ("disk",), ("other",), True))
+    with_disk.send("held", 5100)
+    for now in range(1, 20):
+        other.hash = f"other{now}"
+        with_disk.decide(now)
+    assert with_disk.entered == [("held", "room")]

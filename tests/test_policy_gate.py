@@ -68,7 +68,7 @@ def test_swaps_stop_when_the_budget_is_spent_and_warm_turns_go_on():
 def test_the_budget_earns_by_what_the_gpu_has_to_spare(was_idle, was_full, share):
     budget, swaps = SwapBudget(PolicySettings()), 0
     for now in range(20_000):
-        budget.earn(now, 200, 0.7, was_idle=was_idle, was_full=was_full)
+        budget.earn(now, 200, 0.7, 1, was_idle=was_idle, was_full=was_full)
         if budget.allows(on_credit=False):
             budget.spend(2)
             swaps += 1

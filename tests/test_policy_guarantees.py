@@ -13,6 +13,7 @@ from aginfer.bench.settings import Group
 from aginfer.bench.workload import Workload
 from aginfer.policy.settings import PolicySettings
 from aginfer.programs.classes import Terms, TrafficClass
+from aginfer.protocol import RankState, Work
 from aginfer.simulator import run
 from aginfer.simulator.agents import Agents, Clients
 from aginfer.simulator.clock import Clock
@@ -102,6 +103,15 @@ def test_every_held_turn_has_a_reason_and_an_empty_engine_is_given_one(seed):
         idle.append(bool(waiting) and not loop.tracker.in_engine and not is_reading)
     assert reasons and None not in reasons
     assert not any(map(all, pairwise(idle)))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_first_step_that_compiles_for_minutes_leaves_no_debt(seed):
+    scene = Scene(seed, programs=20, window_s=40)
+    scene.hardware, scene.trace = Hardware(), synthetic_trace(seed, 2000, 3)
+    scene.start().front.loop.policy.costs.observe(RankState(1, 0, 0, {}, [], prefill=Work(1, 300, 45_000, 120.0)))
+    scene.clock.run_until(70)
+    assert max((record.first_token_s or 70) - record.sent_s for record in scene.records) < TARGET_S
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -17,11 +17,21 @@ class SwapBudget:
         self._balance_s = self._burst_s
         self._full_share = 0.0
 
-    def earn(self, now: float, longest_wait_s: float, waiting_share: float, *, was_idle: bool, was_full: bool) -> None:
+    def earn(
+        self,
+        now: float,
+        longest_wait_s: float,
+        waiting_share: float,
+        gpu_part: float,
+        *,
+        was_idle: bool,
+        was_full: bool,
+    ) -> None:
         """`waiting_share` is the part of all active contexts that is in line.
 
         The budget grows with that as the line's work does, which makes the wait proportional to the load. It earns
-        more, and can save up, while the target is within reach.
+        more, and can save up, while the target is within reach. Only `gpu_part` of the GPU pays, which is that of the
+        accounts in line.
         """
         target_s = self._settings.target_wait_s
         elapsed_s, self._earned_at = 0.0 if self._earned_at is None else now - self._earned_at, now
@@ -29,7 +39,8 @@ class SwapBudget:
         # Swaps themselves fill the engine for a part of the time, so only nearly all of the time counts.
         saturation = self._full_share**4
         reach = target_s / max(target_s, longest_wait_s)
-        self._share = self._settings.swap_share * (waiting_share + reach) * (1 - (1 - _SATURATED_PART) * saturation)
+        spare = gpu_part * (1 - (1 - _SATURATED_PART) * saturation)
+        self._share = self._settings.swap_share * (waiting_share + reach) * spare
         earned_s = elapsed_s * (1.0 if was_idle else self._share)
         self._balance_s = min(self._burst_s * reach**2, self._balance_s + earned_s)
 

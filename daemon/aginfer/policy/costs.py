@@ -7,7 +7,7 @@ from aginfer.protocol import RankState, Work
 _DECAY = 0.999
 _SWEEPS = 8
 _LEAST_TOKENS = 256
-"""The time of a reply that computed fewer says nothing about prefill."""
+"""The time of fewer says nothing about prefill. An engine's first few take as long as its kernels do to compile."""
 
 
 class _Fit:
@@ -49,6 +49,8 @@ class CostModel:
 
     def observe(self, rank: RankState) -> None:
         self._is_timed |= rank.prefill.steps > 0
+        if rank.prefill.tokens < _LEAST_TOKENS:
+            return
         self._prefill.follow(rank.rank, rank.prefill)
         self._decode.follow(rank.rank, rank.decode)
 

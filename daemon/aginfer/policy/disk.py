@@ -1,7 +1,10 @@
 """Whether a rank's disk can be counted on."""
 
+from collections.abc import Container, Iterable
+
 from aginfer.policy.costs import CostModel
 from aginfer.policy.settings import PolicySettings
+from aginfer.programs.model import Turn
 from aginfer.protocol import RankState
 
 _WRITE_REBUILDS = 3
@@ -21,7 +24,17 @@ class DiskWatch:
         self._patience_s = 2 * settings.lookahead_s
         self._transfers: set[str] = set()
         self._moved_at = self._shunned_until = float("-inf")
+        self._asked_at: dict[Turn, float] = {}
         self.is_awaited = False
+        self.unreadable: set[Turn] = set()
+        """Held turns whose reads never began, as when the start of the path is lost. They are rebuilt."""
+
+    def follow_reads(self, reading: Iterable[Turn], under_way: Container[str], now: float) -> None:
+        self._asked_at = {turn: self._asked_at.get(turn, now) for turn in reading}
+        self.unreadable = {turn for turn in self.unreadable if turn in turn.context.turns}
+        for turn, asked_at in self._asked_at.items():
+            if now - asked_at > 2 * self._patience_s and turn.context.owner not in under_way:
+                self.unreadable.add(turn)
 
     def is_usable(self, rank: RankState, now: float) -> bool:
         if "disk" not in rank.tiers:

@@ -69,7 +69,8 @@ class Gate:
     def plan(self, needs: list[Need], capacity: Capacity, now: float) -> None:
         waiting_share = min(1.0, len(self.cold) / max(1, capacity.contexts))
         was_full = any(self._engine_obstacle(need) == "engine_full" for need in self.warm.values())
-        self._budget.earn(now, self._longest_wait_s, waiting_share, was_idle=self._was_idle, was_full=was_full)
+        part = self._shares.part_of({need.account for need in self.cold.values()}) or 1.0
+        self._budget.earn(now, self._longest_wait_s, waiting_share, part, was_idle=self._was_idle, was_full=was_full)
         self.capacity, was_reading, cold = capacity, self.reading, []
         self.warm, self.reading, self._overdue = {}, {}, []
         for need in needs:

@@ -1,5 +1,6 @@
 """What a turn that has not entered would ask of the engine. All of it takes constant time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from aginfer.policy.costs import CostModel
@@ -54,8 +55,7 @@ class Estimator:
         costs: CostModel,
         shares: Shares,
         settings: PolicySettings,
-        *,
-        has_disk: bool,
+        may_read: Callable[[Turn], bool],
     ) -> None:
         self._view = view
         self._rank = rank
@@ -63,7 +63,7 @@ class Estimator:
         self._costs = costs
         self._shares = shares
         self._settings = settings
-        self._has_disk = has_disk
+        self._may_read = may_read
         self._small_tokens = _SMALL_SHARE * memory_tokens(rank)
 
     def need(self, turn: Turn) -> Need:
@@ -76,7 +76,7 @@ class Estimator:
         # Small turns that pass the line could crowd out other accounts, so one that is ahead gets a tenth of the size.
         small_tokens = self._small_tokens if account.favour >= 1 else self._small_tokens / 10
         is_warm = found >= _WARM_SHARE * repeated and tokens - found <= max(found, small_tokens)
-        if self._has_disk and not is_warm:
+        if not is_warm and self._may_read(turn):
             stored = self._readable_tokens(found, round(min(repeated, self._view.kept_tokens(turn.context)) * reuse))
         return Need(
             turn,

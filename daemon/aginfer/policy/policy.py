@@ -124,9 +124,12 @@ class Policy:
         ranking = Ranking(view, state, self.costs, self.shares, self.settings, now)
         in_engine = [turn for turn in tracker.in_engine if turn.context in here]
         capacity = ranking.count(contexts, in_engine, tracker, has_disk=has_disk)
-        rank.estimator = Estimator(
-            view, state, tracker.prefixes, self.costs, self.shares, self.settings, has_disk=has_disk
-        )
+        rank.disk.follow_reads(rank.gate.reading, view.being_read, now)
+
+        def may_read(turn: Turn) -> bool:
+            return has_disk and turn not in rank.disk.unreadable
+
+        rank.estimator = Estimator(view, state, tracker.prefixes, self.costs, self.shares, self.settings, may_read)
         rank.gate.plan([rank.estimator.need(turn) for turn in tracker.held if turn.context in here], capacity, now)
         return ranking
 

@@ -1,5 +1,6 @@
 """Fair shares of the GPU. Classes have them by weight, and the keys of a class divide its share evenly."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from aginfer.programs.classes import Terms, TrafficClass
 _FORGET_SHARE = 1e-3
 _MOST_FAVOUR = 10.0
 _LEAST_COLD_SHARE = 0.5
+_LONGEST_REST = 0.1
+"""In target waits."""
 
 
 @dataclass(eq=False, slots=True)
@@ -36,23 +39,27 @@ class Account:
 
 
 class Shares:
-    def __init__(self, half_life_s: float) -> None:
-        self._half_life_s = half_life_s
+    """Use fades by half in a target wait. Every debt is bounded, since a young cost model can be far out."""
+
+    def __init__(self, target_wait_s: float) -> None:
+        self._half_life_s = target_wait_s
+        self._longest_rest_s = _LONGEST_REST * target_wait_s
         self._accounts: dict[tuple[str, str], Account] = {}
         self._reviewed_at = 0.0
         self.gpu_s_by_class: dict[str, float] = defaultdict(float, {TrafficClass().name: 0.0})
 
     def charge(self, account: Account, gpu_s: float) -> None:
+        gpu_s = min(gpu_s, self._half_life_s)
         account.used_s += gpu_s
         self.gpu_s_by_class[account.class_name] += gpu_s
 
     def rest_after(self, account: Account, prefill_s: float) -> None:
         """Cold prefills that all fit cost no swap, yet a flood of them would leave the others no GPU."""
         if account.favour < 1:
-            account.rest_s = prefill_s / max(account.share, _LEAST_COLD_SHARE)
+            account.rest_s = min(self._longest_rest_s, prefill_s / max(account.share, _LEAST_COLD_SHARE))
 
     def count_small(self, account: Account, prefill_s: float) -> None:
-        account.small_s += prefill_s / max(account.share, _LEAST_COLD_SHARE)
+        account.small_s = min(self._longest_rest_s, account.small_s + prefill_s / max(account.share, _LEAST_COLD_SHARE))
 
     def account(self, terms: Terms) -> Account:
         name = terms.traffic_class.name, terms.key
@@ -64,6 +71,11 @@ class Shares:
     def favour(self, terms: Terms) -> float:
         account = self._accounts.get((terms.traffic_class.name, terms.key))
         return account.favour if account else 1.0
+
+    def part_of(self, accounts: set[Account]) -> float:
+        """The part of the GPU that is theirs, by right or by use."""
+        # Favour is share over use.
+        return min(1.0, math.fsum(account.share / min(1.0, account.favour) for account in accounts))
 
     def review(self, open_terms: Iterable[Terms], now: float) -> None:
         """An account counts while it has a turn open, and until its use has faded."""
