@@ -171,7 +171,9 @@ class Gate:
         is_flooding = need.is_miss and need.account.small_s > _BACKLOG_SHARE * self._settings.target_wait_s
         if is_flooding and need.is_warm and self.capacity.turns:
             return "prefill_backlog"
-        rank, fill = self.capacity.rank, self._settings.engine_fill * max(_LEAST_FAVOUR, need.account.favour)
+        # KV that queues in the engine cannot go to disk, and so keeps the line from its room.
+        rank, fill = self.capacity.rank, 1.0 if self.capacity.disk_keeps else self._settings.engine_fill
+        fill *= max(_LEAST_FAVOUR, need.account.favour)
         is_full = rank.queued and self.capacity.engine_tokens >= fill * rank.tiers["hbm"].capacity_tokens
         return "engine_full" if is_full else None
 
