@@ -20,7 +20,9 @@ from aginfer.admin.routes import ControlRoutes
 from aginfer.classes_file import read_classes
 from aginfer.control.client import control_client
 from aginfer.control.driver import Driver
+from aginfer.control.plugin_source import PluginSource
 from aginfer.control.reader import StateReader
+from aginfer.control.stock_source import StockSource
 from aginfer.errors import DeploymentError
 from aginfer.launch.host import listen
 from aginfer.outbound.queue import IntentQueue
@@ -29,6 +31,7 @@ from aginfer.outbound.summary import log_summaries
 from aginfer.page.routes import page_routes
 from aginfer.policy.policy import Policy
 from aginfer.policy.settings import PolicySettings
+from aginfer.policy.shadow import ShadowCache
 from aginfer.programs.tracker import Tracker
 from aginfer.protocol import Thresholds
 from aginfer.proxy.app import App
@@ -83,15 +86,17 @@ class _Daemon:
             raise DeploymentError(str(error)) from None
         metrics = Metrics()
         self._client = control_client(settings)
-        self._reader = StateReader(self._client, metrics)
+        tracker = Tracker(settings.program_idle_s, settings.max_programs, settings.target_wait_s)
+        shadow = ShadowCache(tracker) if settings.engine_kind == "stock" else None
+        source = StockSource(self._client, shadow, settings.cache_tokens) if shadow else PluginSource(self._client)
+        self._reader = StateReader(source, self._client.base_url, metrics)
         self._queue = IntentQueue(settings.migrate_freshness_ms / 1000)
         self._sender = Sender(self._queue, self._client, metrics, self._reader.wake)
-        tracker = Tracker(settings.program_idle_s, settings.max_programs, settings.target_wait_s)
         policy = Policy(PolicySettings(settings.target_wait_s, settings.max_wait_s, thresholds), tracker)
         self._driver = Driver(policy, self._queue, self._sender, metrics)
         self._loop = self._driver.loop
         self._health = Health(settings, self._loop, self._queue, self._sender)
-        self._loop.mode = settings.mode
+        self._loop.mode, self._loop.shadow = settings.mode, shadow
         self._recorder = Recorder(settings.record, metrics) if settings.record else None
         self._proxy = Proxy(settings, self._loop, Relay(upstream), metrics, self._recorder)
         if settings.classes:

@@ -10,6 +10,8 @@ class Settings:
     """The daemon's flags. `aginfer daemon --help` says what each does."""
 
     engine_url: str
+    engine_kind: Literal["aginfer", "stock"] | None = None
+    cache_tokens: int | None = None
     host: str
     port: int
     mode: Mode

@@ -55,7 +55,7 @@ class FakeEngine:
             return await self._order(request.path.removeprefix("/aginfer/"), request)
         if request.path in _FIXED_REPLIES:
             return web.json_response(_FIXED_REPLIES[request.path])
-        if request.path.endswith("server_info"):
+        if request.path.endswith(("server_info", "/metrics")):
             raise web.HTTPNotFound
         await request.read()
         self.requests.append(request)

@@ -9,7 +9,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from harness.stages import main
 
-POLICIES = "aginfer", "stock", "tuned-stock", "hrrn", "thunder-style", "mori-style", "oracle", "unlimited"
+POLICIES = "aginfer", "gated", "stock", "tuned-stock", "hrrn", "thunder-style", "mori-style", "oracle", "unlimited"
 FIGURES = {"turns_per_min", "output_tokens_per_s", "hit_rate", "wait_p50_s", "wait_p90_s", "wait_max_s"}
 
 

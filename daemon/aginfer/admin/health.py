@@ -38,6 +38,7 @@ class Health:
         failures, load = self._sender.consecutive_failures, self._loop.load()
         return {
             "status": "ok" if self.engine_ready and not failures else "degraded",
+            "level": self._loop.level,
             "state": "overloaded" if load.ratio > 1 else "normal",
             "load": round(load.ratio, 3),
             "expected_wait_s": round(load.expected_wait_s, 1),

@@ -18,6 +18,7 @@ from aginfer.cli.options import PORT, ServiceCommand, daemon_options, engine_opt
 from aginfer.daemon import run_daemon
 from aginfer.doctor.checks import Plan, all_checks, preflight
 from aginfer.doctor.network import check_engine
+from aginfer.errors import DeploymentError
 from aginfer.launch.engine import EngineOptions, engine_command
 from aginfer.launch.host import raise_file_limit
 from aginfer.launch.supervisor import Child, supervise
@@ -33,11 +34,15 @@ _ENGINE_GRACE_S = 5.0
 
 
 @click.command(cls=ServiceCommand)
-@option("--engine-url", http_url, None, "The patched SGLang to schedule for.", required=True, metavar="URL")
+@option("--engine-url", http_url, None, "The engine to schedule for.", required=True, metavar="URL")
+@option("--engine-kind", click.Choice(["aginfer", "stock"]), "aginfer", "`stock` is any server without the plugin.")
+@option("--cache-tokens", click.IntRange(1, 10**12), None, "A stock engine's cache.  [default: what it reports]")
 @daemon_options
 def daemon(**options: Any) -> None:
     """Run the sidecar alone, under a supervisor of your own."""
     settings = Settings(**options)
+    if settings.cache_tokens and settings.engine_kind != "stock":
+        raise DeploymentError("--cache-tokens is for --engine-kind stock. The plugin reports the size.")
     configure_logging(settings.log_level)
     raise_file_limit()
     make_dumps_private(settings.dump_dir)

@@ -33,8 +33,9 @@ class Driver:
 
     def set_thresholds(self, thresholds: Thresholds) -> None:
         self.loop.policy.settings.thresholds = thresholds
-        self._queue.put_thresholds(thresholds, self.time())
-        self._sender.wake()
+        if self.loop.level == "managed":
+            self._queue.put_thresholds(thresholds, self.time())
+            self._sender.wake()
 
     def on_contact(self) -> None:
         self.set_thresholds(self.loop.policy.settings.thresholds)
@@ -51,7 +52,7 @@ class Driver:
 
     def on_pass(self, decisions: Decisions, view: EngineView | None, took_s: float) -> None:
         self._metrics.policy_pass_seconds.observe(took_s)
-        if self.loop.mode == "active":
+        if self.loop.mode == "active" and self.loop.level == "managed":
             now = self.time()
             self._queue.put_marks(decisions.marks, now)
             self._queue.put_hints(decisions.hints, now)

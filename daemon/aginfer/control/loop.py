@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 from aginfer.policy.gate import Admission
 from aginfer.policy.load import Load
 from aginfer.policy.policy import Decisions, Policy
+from aginfer.policy.shadow import ShadowCache
 from aginfer.policy.view import EngineView
 from aginfer.programs.model import Outcome, Turn
 from aginfer.settings import Mode
@@ -46,6 +47,8 @@ class ControlLoop:
         self.policy = policy
         self.tracker = policy.tracker
         self.mode: Mode = "active"
+        self.shadow: ShadowCache | None = None
+        """Set if the views are its estimates, and not the engine's reports."""
 
     def wake(self, delay_s: float = 0.0) -> None:
         """Each pass sets the next, so the first call starts the loop."""
@@ -65,6 +68,11 @@ class ControlLoop:
         self._rests_until = now + took_s * (1 + _REST_FACTOR)
         limit = min(map(self.policy.settings.limit, self._waiters), default=math.inf)
         self.wake(min(_LONGEST_SLEEP_S, limit - now))
+
+    @property
+    def level(self) -> Literal["managed", "gated"]:
+        """Only an engine that is managed takes orders."""
+        return "gated" if self.shadow else "managed"
 
     @property
     def view(self) -> EngineView | None:
@@ -119,6 +127,8 @@ class ControlLoop:
     def finish(self, turn: Turn, outcome: Outcome | None) -> None:
         now = self._clock.time()
         self._waiters.pop(turn, None)
+        if self.shadow and outcome:
+            self.shadow.on_served(turn, outcome)
         admissions = self.policy.on_finish(turn, outcome, now)
         self.tracker.finish(turn, outcome, now)
         self._admit(admissions)

@@ -4,15 +4,14 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable
+from typing import Protocol
 
 import httpx
-import msgspec
 import structlog
 
-from aginfer.control.loop import READ_INTERVAL_S, STALE_AFTER_S, ControlLoop
+from aginfer.control.loop import READ_INTERVAL_S, ControlLoop
 from aginfer.errors import DeploymentError
 from aginfer.policy.view import EngineView, memory_tokens
-from aginfer.protocol import PROTOCOL, EngineState
 from aginfer.telemetry.metrics import Metrics
 
 log = structlog.get_logger()
@@ -20,17 +19,19 @@ log = structlog.get_logger()
 _SHORTEST_GAP_S = 0.02
 
 
-class _Mismatch(Exception):
+class Mismatch(Exception):
     """What answered is not an engine that this daemon can work with."""
 
 
-class _Versioned(msgspec.Struct):
-    protocol: object
+class Source(Protocol):
+    async def read(self) -> tuple[EngineView, bytes]:
+        """The state, and its JSON. Raises Mismatch, or httpx.HTTPError if the engine is away."""
 
 
 class StateReader:
-    def __init__(self, client: httpx.AsyncClient, metrics: Metrics) -> None:
-        self._client = client
+    def __init__(self, source: Source, engine_url: httpx.URL, metrics: Metrics) -> None:
+        self._source = source
+        self._engine_url = engine_url
         self._metrics = metrics
         self._wake = asyncio.Event()
         self._trouble: str | None = None
@@ -46,9 +47,9 @@ class StateReader:
             earlier = loop.view
             try:
                 view = await self._read()
-            except _Mismatch as mismatch:
+            except Mismatch as mismatch:
                 if self.last_body is None:
-                    raise DeploymentError(f"the engine at {self._client.base_url} {mismatch}") from None
+                    raise DeploymentError(f"the engine at {self._engine_url} {mismatch}") from None
                 self._note(f"the engine {mismatch}")
                 loop.on_failed_reading(is_lasting=True)
                 on_mismatch(str(mismatch))
@@ -74,23 +75,6 @@ class StateReader:
 
     async def _read(self) -> EngineView:
         asked_at = time.monotonic()
-        reply = await self._client.get("/aginfer/state", timeout=STALE_AFTER_S)
-        if reply.status_code in (404, 405):
-            raise _Mismatch("has no aginfer plugin: start it with `aginfer engine`, or with AGINFER_NOTIFY_URL set")
-        if reply.status_code in (401, 403):
-            raise _Mismatch("refuses the token: give both sides the same AGINFER_TOKEN, and check --engine-api-key")
-        reply.raise_for_status()
-        try:
-            if (protocol := msgspec.json.decode(reply.content, type=_Versioned).protocol) != PROTOCOL:
-                raise _Mismatch(
-                    f"speaks protocol {protocol!r}, and this daemon {PROTOCOL}: install one release on both"
-                )
-            state = msgspec.json.decode(reply.content, type=EngineState)
-            if not state.ranks or not all(rank.tiers["hbm"].capacity_tokens for rank in state.ranks):
-                raise _Mismatch("reports no HBM")
-            view = EngineView(state, asked_at)
-        except (msgspec.DecodeError, UnicodeDecodeError, KeyError, ZeroDivisionError) as error:
-            raise _Mismatch(f"answers /aginfer/state with something else: {error}") from None
-        self.last_body = reply.content
+        view, self.last_body = await self._source.read()
         self._metrics.state_read_seconds.observe(time.monotonic() - asked_at)
         return view

@@ -50,6 +50,8 @@ def _tiers(ranks: list[RankState]) -> dict[Tier, Counter[str]]:
     tiers: dict[Tier, Counter[str]] = defaultdict(Counter)
     for rank in ranks:
         for tier, usage in rank.tiers.items():
+            if not usage.capacity_tokens:
+                continue
             tiers[tier].update(
                 capacity_tokens=usage.capacity_tokens,
                 used_tokens=usage.used_tokens,

@@ -6,6 +6,7 @@ from aginfer.protocol import RankState, Work
 
 _DECAY = 0.999
 _SWEEPS = 8
+_SLOWER_WEIGHT = 0.03
 _LEAST_TOKENS = 256
 """The time of fewer says nothing about prefill. An engine's first few take as long as its kernels do to compile."""
 
@@ -26,12 +27,18 @@ class _Fit:
         terms = total.tokens - last.tokens, total.attended - last.attended, total.steps - last.steps
         self.add(terms, total.seconds - last.seconds)
 
-    def add(self, terms: Sequence[float], seconds: float) -> None:
+    def add_bound(self, terms: Sequence[float], seconds: float) -> None:
+        """For a time that includes an unknown wait. The fit follows the quickest of them."""
+        is_slower = seconds > sum(weight * term for weight, term in zip(self.weights, terms, strict=True)) > 0
+        self.add(terms, seconds, _SLOWER_WEIGHT if is_slower else 1.0)
+
+    def add(self, terms: Sequence[float], seconds: float, weight: float = 1.0) -> None:
         if seconds <= 0:
             return
         # The error of a timing grows with its length, and a step that compiles a kernel is very long.
         for row, term in zip(self._moments, terms, strict=True):
-            row[:] = [_DECAY * old + term * other / seconds for old, other in zip(row, (*terms, seconds), strict=True)]
+            share = weight * term / seconds
+            row[:] = [_DECAY * old + share * other for old, other in zip(row, (*terms, seconds), strict=True)]
         weights = self.weights
         for _ in range(_SWEEPS):
             for index, row in enumerate(self._moments):
@@ -55,9 +62,9 @@ class CostModel:
         self._decode.follow(rank.rank, rank.decode)
 
     def observe_turn(self, cached_tokens: int, tokens: int, first_token_s: float) -> None:
-        """All there is to go by if the plugin is too old to report timings. It includes queueing, so it errs high."""
-        if not self._is_timed and tokens - cached_tokens >= _LEAST_TOKENS:
-            self._prefill.add((tokens - cached_tokens, (tokens**2 - cached_tokens**2) / 2, 1), first_token_s)
+        """All there is to go by if the engine reports no timings. A hit's time is mostly queueing, so misses count."""
+        if not self._is_timed and tokens - cached_tokens >= max(_LEAST_TOKENS, cached_tokens):
+            self._prefill.add_bound((tokens - cached_tokens, (tokens**2 - cached_tokens**2) / 2, 1), first_token_s)
 
     def prefill_s(self, cached_tokens: int, tokens: int) -> float:
         """Without the fixed cost of a step, which a hit pays too."""

@@ -93,7 +93,8 @@ class Policy:
         if outcome and turn.admitted_at is not None:
             tokens = turn.prompt_tokens
             self.shares.charge(self.shares.account(turn.terms), self.costs.hit_s(tokens, outcome.output_tokens or 0))
-            self.costs.observe_turn(turn.cached_tokens, tokens, (turn.first_token_at or now) - turn.admitted_at)
+            cached_tokens = outcome.cached_tokens or turn.cached_tokens
+            self.costs.observe_turn(cached_tokens, tokens, (turn.first_token_at or now) - turn.admitted_at)
         for rank in self._ranks:
             rank.gate.remove(turn)
         return [admission for rank in self._ranks for admission in rank.gate.release()]

@@ -9,12 +9,14 @@ from aginfer.bench.summary import Summary
 from aginfer.bench.workload import Workload
 from aginfer.policy.policy import Policy
 from aginfer.policy.settings import PolicySettings
+from aginfer.policy.shadow import CacheSize
 from aginfer.programs.tracker import Tracker
 from aginfer.simulator.agents import Agents, Clients
 from aginfer.simulator.clock import Clock
 from aginfer.simulator.daemon import Daemon, Lever
 from aginfer.simulator.engine import Engine, EngineFlags
 from aginfer.simulator.front import Front
+from aginfer.simulator.gated import Gated
 from aginfer.simulator.hardware import Hardware
 from aginfer.simulator.oracle import Oracle, OracleTracker
 from aginfer.simulator.peers import MoriStyle, ThunderStyle
@@ -22,6 +24,7 @@ from aginfer.simulator.peers import MoriStyle, ThunderStyle
 _PATCHED = EngineFlags(paced=True)
 POLICIES = {
     "aginfer": _PATCHED,
+    "gated": EngineFlags(),
     "stock": EngineFlags(write_back=False),
     "write-back": EngineFlags(),
     "tuned-stock": EngineFlags(order="shortest-prefill-first"),
@@ -73,6 +76,9 @@ def front_for(policy: str, clock: Clock, engine: Engine, setup: Setup) -> Front:
     match policy:
         case "aginfer":
             return Daemon(clock, engine, Policy(settings, Tracker(*limits)), *rest)
+        case "gated":
+            size = CacheSize(hardware.hbm_tokens, hardware.dram_tokens)
+            return Gated(clock, engine, Policy(settings, Tracker(*limits)), size)
         case "oracle":
             return Oracle(clock, engine, Policy(settings, OracleTracker(*limits)), *rest)
         case "thunder-style":
