@@ -1,7 +1,12 @@
 import pytest
+from msgspec.structs import replace
 
+from aginfer.policy.budget import SwapBudget
+from aginfer.policy.settings import PolicySettings
+from aginfer.policy.shares import Shares
 from aginfer.programs.classes import Terms, TrafficClass
 from aginfer.programs.model import Outcome
+from aginfer.protocol import Unit
 from policy_world import World
 
 INTERACTIVE = Terms(TrafficClass("interactive", target_wait_s=2, weight=10))
@@ -89,3 +94,61 @@ def test_a_turn_that_is_due_brings_in_nobody_behind_it(full):
     full.send("batch", 5000)
     full.send("person", 1000, terms=INTERACTIVE)
     assert full.admitted(2) == [("person", "deadline")] and full.obstacles() == {"batch": "no_room"}
+
+
+def test_a_higher_priority_gets_the_first_place_in_a_full_engine():
+    world = World()
+    running = [world.run(name, 7000) for name in "ab"]
+    for name in ("plain", "urgent"):
+        world.serve(name, 7000)
+    world.queued = 1
+    world.send("plain", 7100)
+    world.send("urgent", 7100, terms=Terms(priority=100))
+    world.loop.finish(running[0], Outcome())
+    assert world.entered == [("urgent", "warm")]
+
+
+def test_a_late_turn_at_its_cap_makes_nobody_else_due_and_is_next_in_its_class(full):
+    capped = Terms(TrafficClass("capped", max_running=1))
+    first = full.run("first", 100, terms=capped)
+    full.send("late", 5000, terms=capped)
+    full.decide(100)
+    full.send("other", 5000)
+    full.send("small", 20, terms=capped)
+    assert full.admitted() == []
+    full.loop.finish(first, Outcome())
+    assert [name for name, _ in full.entered][-1] == "late" and "small" in full.obstacles()
+
+
+def test_warm_turns_that_rebuild_cannot_stop_the_line():
+    budget, swaps = SwapBudget(PolicySettings()), 0
+    for now in range(2000):
+        budget.earn(now, 600, 0.9, 1, was_idle=False, was_full=False)
+        budget.spend_on_warm(0.9)
+        if budget.allows(on_credit=False):
+            budget.spend(2)
+            swaps += 1
+    assert 2 * swaps / 2000 == pytest.approx(PolicySettings().swap_share / 2, abs=0.03)
+
+
+def test_use_that_has_faded_away_favours_nobody():
+    shares, keys = Shares(0.1), [Terms(key=key) for key in "ab"]
+    shares.charge(shares.account(keys[0]), 0.1)
+    for step in range(1200):
+        shares.review(keys, step / 10)
+    assert [shares.favour(terms) for terms in keys] == [1, 1]
+
+
+def test_a_keys_turns_on_one_rank_do_not_hold_up_its_turn_on_another():
+    world, greedy = World(), Terms(key="b")
+    busy = [[Unit(f"busy{rank}", None, 100, ("hbm",), (f"busy{rank}",), True)] for rank in range(2)]
+    world.ranks = lambda: [replace(world.rank(), rank=rank, units=own) for rank, own in enumerate(busy)]
+    for rank in range(2):
+        world.run(f"busy{rank}", 100)
+    world.policy.shares.charge(world.policy.shares.account(greedy), 60)
+    for now in range(1, 10):
+        world.decide(now)
+        for name, rank in [(f"b{now}", 0)] + [("lone", 1)] * (now == 3):
+            turn = world.send(name, 1000, terms=greedy)
+            turn.context.dp_rank = rank
+    assert ("lone", "room") in world.entered

@@ -15,6 +15,7 @@ class SwapBudget:
         self._burst_s = settings.burst * settings.target_wait_s
         self._earned_at: float | None = None
         self._balance_s = self._burst_s
+        self._for_warm_s = self._burst_s
         self._full_share = 0.0
 
     def earn(
@@ -43,6 +44,7 @@ class SwapBudget:
         self._share = self._settings.swap_share * (waiting_share + reach) * spare
         earned_s = elapsed_s * (1.0 if was_idle else self._share)
         self._balance_s = min(self._burst_s * reach**2, self._balance_s + earned_s)
+        self._for_warm_s = min(self._burst_s, self._for_warm_s + earned_s / 2)
 
     def allows(self, *, on_credit: bool) -> bool:
         """Whatever the next swap costs, so that a large one is never passed over."""
@@ -51,6 +53,12 @@ class SwapBudget:
     def spend(self, seconds: float) -> None:
         """Debt is bounded, since a young cost model can be far out, and the hard limit spends without asking."""
         self._balance_s = max(-2 * self._burst_s, self._balance_s - seconds)
+
+    def spend_on_warm(self, seconds: float) -> None:
+        """Warm turns do not ask, so they get half of the earnings at most. The line always has the rest."""
+        seconds = min(seconds, self._for_warm_s)
+        self._for_warm_s -= seconds
+        self.spend(seconds)
 
     def wait_s(self, ahead_s: float) -> float:
         """Until a swap is allowed that has others of this cost before it."""

@@ -1,6 +1,8 @@
 """Which held turns enter one data-parallel rank. Warm ones pass, and cold ones wait in line for room or a swap."""
 
+import math
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -12,6 +14,8 @@ from aginfer.policy.line import Line
 from aginfer.policy.needs import Need
 from aginfer.policy.settings import PolicySettings
 from aginfer.policy.shares import Shares
+from aginfer.policy.spacing import Spacing
+from aginfer.programs.classes import TrafficClass
 from aginfer.programs.model import Turn
 
 Grounds = Literal["open", "warm", "room", "idle", "deadline"]
@@ -50,10 +54,12 @@ class Gate:
         self._shares = shares
         self._line = Line()
         self._budget = SwapBudget(settings)
+        self._spacing = Spacing(settings.target_wait_s)
         self._was_idle = self._on_credit = self._may_pass = False
-        self._longest_wait_s = 0.0
+        self._now = self._longest_wait_s = 0.0
+        self._head: Need | None = None
         self._overdue: list[Need] = []
-        self._late: dict[Turn, Need] = {}
+        self._late: dict[TrafficClass, set[Turn]] = defaultdict(set)
         self.warm: dict[Turn, Need] = {}
         self.cold: dict[Turn, Need] = {}
         """The line, in order."""
@@ -64,14 +70,15 @@ class Gate:
     @property
     def is_due(self) -> bool:
         """Whether the line must move now, for all of it to be served by its deadlines."""
-        return bool(self._late)
+        return any(turns and not self._is_capped(each) for each, turns in self._late.items())
 
     def plan(self, needs: list[Need], capacity: Capacity, now: float) -> None:
         waiting_share = min(1.0, len(self.cold) / max(1, capacity.contexts))
         was_full = any(self._engine_obstacle(need) == "engine_full" for need in self.warm.values())
         part = self._shares.part_of({need.account for need in self.cold.values()}) or 1.0
         self._budget.earn(now, self._longest_wait_s, waiting_share, part, was_idle=self._was_idle, was_full=was_full)
-        self.capacity, was_reading, cold = capacity, self.reading, []
+        self._spacing.advance(now)
+        self.capacity, self._now, was_reading, cold = capacity, now, self.reading, []
         self.warm, self.reading, self._overdue = {}, {}, []
         for need in needs:
             if now >= self._settings.limit(need.turn):
@@ -82,27 +89,37 @@ class Gate:
                 self._read(need)
             else:
                 cold.append(need)
-        line = self._line.order(cold, now)
-        self.cold = {need.turn: need for need in line}
-        self.expected_at = forecast(line, capacity, self._budget, now)
-        self._longest_wait_s = max((at - turn.queued_at for turn, at in self.expected_at.items()), default=0.0)
-        self._late = {need.turn: need for need in line if self.expected_at[need.turn] >= need.deadline}
-        self._may_pass = not self._late
+        self.cold = {need.turn: need for need in self._line.order(cold, now)}
+        self._look_ahead()
+
+    def _look_ahead(self) -> None:
+        """Turns whose class is at its cap take no part, but are late as soon as it is not."""
+        moving = [need for need in self.cold.values() if not self._is_capped(need.turn.terms.traffic_class)]
+        expected_at = forecast(moving, self.capacity, self._budget, self._now)
+        self._longest_wait_s = max((at - turn.queued_at for turn, at in expected_at.items()), default=0.0)
+        self.expected_at = dict.fromkeys(self.cold, self._now) | expected_at
+        self._late.clear()
+        for turn, need in self.cold.items():
+            if self.expected_at[turn] >= need.deadline:
+                self._late[turn.terms.traffic_class].add(turn)
+        self._may_pass = not self.is_due
         # A class that is late borrows against the waits of a lighter one.
-        lightest = min((need.account.weight for need in line), default=0.0)
-        self._on_credit = any(need.account.weight > lightest for need in self._late.values())
+        lightest = min((need.account.weight for need in moving), default=math.inf)
+        self._on_credit = any(each.weight > lightest and not self._is_capped(each) for each in self._late)
 
     def add_warm(self, need: Need) -> None:
         self.warm[need.turn] = need
 
     def remove(self, turn: Turn) -> None:
-        for waiting in (self.warm, self.cold, self.reading, self._late):
+        for waiting in (self.warm, self.cold, self.reading):
             waiting.pop(turn, None)
+        self._late[turn.terms.traffic_class].discard(turn)
         self.capacity.leave(turn)
 
     def release(self) -> list[Admission]:
         admissions = [self._admit(need, grounds) for need, grounds in self._ready()]
         self._was_idle, self._may_pass = not self.capacity.turns, False
+        self._head = next(self._front(), None)
         return admissions
 
     def obstacle(self, turn: Turn) -> Obstacle | None:
@@ -114,17 +131,17 @@ class Gate:
             return None
         if aside := self._stands_aside(need):
             return aside
-        return "in_line" if self.is_due and need is not next(self._front()) else self._obstacle(need)
+        return "in_line" if self.is_due and need is not self._head else self._obstacle(need)
 
     def _ready(self) -> Iterator[tuple[Need, Grounds]]:
         while self._overdue:
             yield self._overdue.pop(0), "deadline"
-        warm, head = sorted(self.warm.values(), key=_engine_order), next(self._front(), None)
-        ahead = bisect_left(warm, _engine_order(head), key=_engine_order) if head else 0
+        warm, head = sorted(self.warm.values(), key=self._engine_order), next(self._front(), None)
+        ahead = bisect_left(warm, self._engine_order(head), key=self._engine_order) if head else 0
         yield from self._passing(warm[:ahead])
         while need := next((need for need in self._front() if self._obstacle(need) is None), None):
             self._line.note_served(self.cold.pop(need.turn))
-            self._late.pop(need.turn, None)
+            self._late[need.turn.terms.traffic_class].discard(need.turn)
             if need.stored_tokens:
                 self._read(need)
             else:
@@ -144,9 +161,9 @@ class Gate:
 
     def _stands_aside(self, need: Need) -> Obstacle | None:
         """What is its own class's or key's doing must hold up no other's."""
-        if self._is_capped(need):
+        if self._is_capped(need.turn.terms.traffic_class):
             return "class_cap"
-        return "fair_share" if need.account.is_resting and self.capacity.turns else None
+        return "fair_share" if need.account in self._spacing.rest_s and self.capacity.turns else None
 
     def _obstacle(self, need: Need) -> Obstacle | None:
         capacity, settings, fits = self.capacity, self._settings, self._fits(need)
@@ -166,10 +183,10 @@ class Gate:
         return self._engine_obstacle(need)
 
     def _engine_obstacle(self, need: Need) -> Obstacle | None:
-        if self._is_capped(need):
+        if self._is_capped(need.turn.terms.traffic_class):
             return "class_cap"
-        is_flooding = need.is_miss and need.account.small_s > _BACKLOG_SHARE * self._settings.target_wait_s
-        if is_flooding and need.is_warm and self.capacity.turns:
+        is_flooding = self._spacing.small_s.get(need.account, 0.0) > _BACKLOG_SHARE * self._settings.target_wait_s
+        if is_flooding and need.is_warm and need.is_miss and self.capacity.turns:
             return "prefill_backlog"
         # KV that queues in the engine cannot go to disk, and so keeps the line from its room.
         rank, fill = self.capacity.rank, 1.0 if self.capacity.disk_keeps else self._settings.engine_fill
@@ -177,8 +194,7 @@ class Gate:
         is_full = rank.queued and self.capacity.engine_tokens >= fill * rank.tiers["hbm"].capacity_tokens
         return "engine_full" if is_full else None
 
-    def _is_capped(self, need: Need) -> bool:
-        traffic_class = need.turn.terms.traffic_class
+    def _is_capped(self, traffic_class: TrafficClass) -> bool:
         cap = traffic_class.max_running
         return cap is not None and self.capacity.class_turns[traffic_class.name] >= cap
 
@@ -187,14 +203,14 @@ class Gate:
 
     def _admit(self, need: Need, grounds: Grounds) -> Admission:
         capacity, turn = self.capacity, need.turn
-        self._budget.spend(need.price_s(fits=need.is_warm or self._fits(need)))
-        self._shares.charge(need.account, need.prefill_s)
-        capacity.room_tokens -= need.missing_tokens
-        if not need.is_warm:
+        if need.is_warm:
+            self._budget.spend_on_warm(need.rebuild_s)
+        else:
+            self._budget.spend(need.price_s(fits=self._fits(need)))
             capacity.backlog_s += need.prefill_s
-            self._shares.rest_after(need.account, need.prefill_s)
-        elif need.is_miss:
-            self._shares.count_small(need.account, need.prefill_s)
+        self._shares.charge(need.account, need.prefill_s)
+        self._spacing.count(need)
+        capacity.room_tokens -= need.missing_tokens
         capacity.enter(turn, need.missing_tokens + min(need.cached_tokens, turn.repeated_tokens))
         return Admission(turn, grounds, need.cached_tokens)
 
@@ -203,7 +219,7 @@ class Gate:
         self.capacity.reads_s += need.read_s
         self.reading[need.turn] = need
 
-
-def _engine_order(need: Need) -> tuple[float, float]:
-    """Who gets the room in a full engine, warm or cold."""
-    return -need.account.favour, need.turn.queued_at
+    def _engine_order(self, need: Need) -> tuple[float, float, float]:
+        """Who gets the room in a full engine, warm or cold. No priority passes a turn that is past its deadline."""
+        priority = math.inf if self._now >= need.deadline else need.turn.terms.priority
+        return -need.account.favour, -priority, need.turn.queued_at

@@ -13,27 +13,33 @@ class Line:
 
     def __init__(self) -> None:
         self._virtual_time = 0.0
+        self._tags: dict[Account, float] = {}
+        """Where each one's next turn starts in virtual time."""
         self._oldest: dict[Account, Need] = {}
+        self._passed_oldest: set[Account] = set()
 
     def order(self, cold: Iterable[Need], now: float) -> list[Need]:
         queues: dict[Account, list[Need]] = defaultdict(list)
         for need in sorted(cold, key=lambda need: need.turn.queued_at):
             queues[need.account].append(need)
         tags: dict[Need, float] = {}
+        self._tags = {account: self._tags.get(account, self._virtual_time) for account in queues}
+        self._passed_oldest.intersection_update(queues)
         for account, queue in queues.items():
-            if account not in self._oldest:
-                account.line_tag = max(account.line_tag, self._virtual_time)
-            tag = account.line_tag
-            for need in _by_priority(queue, account.has_passed_oldest, now):
+            tag = self._tags[account]
+            for need in _by_priority(queue, account in self._passed_oldest, now):
                 tags[need] = tag = tag + _length(need)
         self._oldest = {account: queue[0] for account, queue in queues.items()}
         return sorted(tags, key=tags.__getitem__)
 
     def note_served(self, need: Need) -> None:
         account = need.account
-        account.line_tag += _length(need)
-        account.has_passed_oldest = need is not self._oldest[account]
-        self._virtual_time = max(self._virtual_time, account.line_tag)
+        self._tags[account] += _length(need)
+        self._virtual_time = max(self._virtual_time, self._tags[account])
+        if need is self._oldest[account]:
+            self._passed_oldest.discard(account)
+        else:
+            self._passed_oldest.add(account)
 
 
 def _length(need: Need) -> float:

@@ -8,10 +8,8 @@ from dataclasses import dataclass
 from aginfer.programs.classes import Terms, TrafficClass
 
 _FORGET_SHARE = 1e-3
+_LEAST_USE = 1e-9
 _MOST_FAVOUR = 10.0
-_LEAST_COLD_SHARE = 0.5
-_LONGEST_REST = 0.1
-"""In target waits."""
 
 
 @dataclass(eq=False, slots=True)
@@ -25,25 +23,13 @@ class Account:
     share: float = 1.0
     favour: float = 1.0
     """What its share entitles it to, over what it has had. Below 1 it is ahead of the others."""
-    line_tag: float = 0.0
-    """Where its next cold turn starts in the line's virtual time."""
-    has_passed_oldest: bool = False
-    rest_s: float = 0.0
-    """Until its next cold turn may enter."""
-    small_s: float = 0.0
-    """The time that it needs, at its share, for the small misses that have passed the line."""
-
-    @property
-    def is_resting(self) -> bool:
-        return self.rest_s > 0
 
 
 class Shares:
-    """Use fades by half in a target wait. Every debt is bounded, since a young cost model can be far out."""
+    """Use fades by half in a target wait. A charge is bounded, since a young cost model can be far out."""
 
     def __init__(self, target_wait_s: float) -> None:
         self._half_life_s = target_wait_s
-        self._longest_rest_s = _LONGEST_REST * target_wait_s
         self._accounts: dict[tuple[str, str], Account] = {}
         self._reviewed_at = 0.0
         self.gpu_s_by_class: dict[str, float] = defaultdict(float, {TrafficClass().name: 0.0})
@@ -52,14 +38,6 @@ class Shares:
         gpu_s = min(gpu_s, self._half_life_s)
         account.used_s += gpu_s
         self.gpu_s_by_class[account.class_name] += gpu_s
-
-    def rest_after(self, account: Account, prefill_s: float) -> None:
-        """Cold prefills that all fit cost no swap, yet a flood of them would leave the others no GPU."""
-        if account.favour < 1:
-            account.rest_s = min(self._longest_rest_s, prefill_s / max(account.share, _LEAST_COLD_SHARE))
-
-    def count_small(self, account: Account, prefill_s: float) -> None:
-        account.small_s = min(self._longest_rest_s, account.small_s + prefill_s / max(account.share, _LEAST_COLD_SHARE))
 
     def account(self, terms: Terms) -> Account:
         name = terms.traffic_class.name, terms.key
@@ -84,8 +62,6 @@ class Shares:
         active = set(map(self.account, open_terms))
         for name, account in list(self._accounts.items()):
             account.used_s *= fade
-            account.rest_s -= elapsed_s
-            account.small_s = max(0.0, account.small_s) - elapsed_s
             if account not in active and account.used_s < _FORGET_SHARE * self._half_life_s:
                 del self._accounts[name]
         accounts = self._accounts.values()
@@ -96,4 +72,5 @@ class Shares:
         for account in accounts:
             account.share /= total_share
             entitled_s = total_s * account.share
-            account.favour = entitled_s / max(account.used_s, entitled_s / _MOST_FAVOUR) if total_s else 1.0
+            is_used = total_s > _LEAST_USE * self._half_life_s
+            account.favour = entitled_s / max(account.used_s, entitled_s / _MOST_FAVOUR) if is_used else 1.0
