@@ -89,8 +89,9 @@ class _Engine(FakeEngine):
 
 @functools.lru_cache(maxsize=1)
 def turn(program: str, size_bytes: int, tokens: int) -> bytes:
-    """A chat of about that size, in messages of 1 KB with the escapes that code has."""
+    """A chat of about that size, in messages of 1 KB with the escapes that code has. No two programs share a prefix."""
     messages = [{"role": "user", "content": '    print("a line of a file")\n' * 29}] * (size_bytes // 1000)
+    messages[0] = {"role": "user", "content": program + messages[0]["content"]}
     fields = {"model": "default", "program_id": program, "messages": messages, "stream": True, "max_tokens": tokens}
     body = json.dumps(fields).encode()
     head = "POST /v1/chat/completions HTTP/1.1\r\nhost: rig\r\ncontent-type: application/json\r\n"

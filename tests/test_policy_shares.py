@@ -152,3 +152,14 @@ def test_a_keys_turns_on_one_rank_do_not_hold_up_its_turn_on_another():
             turn = world.send(name, 1000, terms=greedy)
             turn.context.dp_rank = rank
     assert ("lone", "room") in world.entered
+
+
+def test_a_heavier_class_keeps_no_kv_of_a_program_that_is_not_expected(full):
+    full.serve("gone", 5000, terms=INTERACTIVE)
+    full.clock.now = 1000
+    full.run("person", 100, terms=INTERACTIVE)
+    full.serve("batch", 5000)
+    full.decide()
+    full.policy.shares.charge(full.policy.shares.account(Terms()), 10)
+    values = full.values(1011)
+    assert values["batch"] > values["gone"]

@@ -48,10 +48,15 @@ class Ranking:
     ) -> Capacity:
         view, settings, rates = self._view, self._settings, {}
         for context in contexts:
-            if not context.turns:
-                rate = rates[context] = tracker.return_rate_per_s(context, self._now) * self._favour(context)
+            is_member = bool(context.turns)
+            if not is_member:
+                rate = tracker.return_rate_per_s(context, self._now)
+                horizon_s = self._horizon_s(context, len(in_engine))
+                # Favour must not keep the contexts of programs that have most likely ended.
+                rate *= self._favour(context) if rate * horizon_s >= 1 else self._shares.least_favour**2
+                rates[context], is_member = rate, rate * horizon_s >= 1
                 self.values[context] = self._value(rate, view.cached_tokens(context))
-            if context.turns or rate * self._horizon_s(context, len(in_engine)) >= 1:
+            if is_member:
                 self.working_set[context] = view.footprint_tokens(context)
 
         room_tokens = settings.fill * memory_tokens(self._rank) - sum(self.working_set.values())

@@ -32,6 +32,7 @@ class Shares:
         self._half_life_s = target_wait_s
         self._accounts: dict[tuple[str, str], Account] = {}
         self._reviewed_at = 0.0
+        self.least_favour = 1.0
         self.gpu_s_by_class: dict[str, float] = defaultdict(float, {TrafficClass().name: 0.0})
 
     def charge(self, account: Account, gpu_s: float) -> None:
@@ -74,3 +75,4 @@ class Shares:
             entitled_s = total_s * account.share
             is_used = total_s > _LEAST_USE * self._half_life_s
             account.favour = entitled_s / max(account.used_s, entitled_s / _MOST_FAVOUR) if is_used else 1.0
+        self.least_favour = min((account.favour for account in accounts), default=1.0)
