@@ -86,7 +86,7 @@ def test_the_kv_of_an_account_that_is_behind_is_worth_more(full):
     for name, terms in (("person", INTERACTIVE), ("batch", Terms())):
         full.serve(name, 5000, terms=terms)
         full.policy.shares.charge(full.policy.shares.account(terms), 10)
-    values = full.values(10)
+    values = full.values(1)
     assert values["person"] > 10 * values["batch"]
 
 
