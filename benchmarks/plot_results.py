@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from aginfer.bench.result import Result
 
 FIGURES = {
-    "turns_per_min": "Turns a minute",
     "output_tokens_per_s": "Output tokens a second",
+    "turns_per_min": "Turns a minute",
     "wait_max_s": "Longest wait, s",
 }
 

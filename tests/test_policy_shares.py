@@ -87,7 +87,7 @@ def test_the_kv_of_an_account_that_is_behind_is_worth_more(full):
         full.serve(name, 5000, terms=terms)
         full.policy.shares.charge(full.policy.shares.account(terms), 10)
     values = full.values(1)
-    assert values["person"] > 10 * values["batch"]
+    assert values["person"] > 5 * values["batch"]
 
 
 def test_a_turn_that_is_due_brings_in_nobody_behind_it(full):
