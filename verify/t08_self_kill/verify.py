@@ -57,6 +57,9 @@ async def check_killed_itself(daemon, fails, age_s):
     assert dump["counters"]["outbound_oldest_age_ms"] >= age_s * 1000
     assert dump["version"] == 1 and dump["recent_errors"] and sum(dump["queue"]["depth"].values())
     assert dump["settings"]["sustained_escalate_fails"] == fails
+    first = json.loads((Path(__file__).parents[2] / "tests/samples/dump-v1.json").read_text())
+    assert first.keys() <= dump.keys()
+    assert all(first[part].keys() <= dump[part].keys() for part in ("counters", "queue", "settings"))
     for text in (path.read_text(), daemon.process.log):
         assert SECRET_PROMPT not in text and SECRET_KEY not in text
 
