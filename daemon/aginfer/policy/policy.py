@@ -78,8 +78,8 @@ class Policy:
 
     def on_arrival(self, turn: Turn, *, is_blind: bool) -> list[Admission] | None:
         """None if the turn is cold, and so needs a pass."""
-        self._arrivals.add(turn.context.owner)
         if is_blind:
+            self._arrivals.add(turn.context.owner)
             return [Admission(turn, "open")]
         if self._view is None:
             return None
