@@ -36,7 +36,7 @@ async def unpatched_sglang():
 
 async def stage_unpatched_sglang_is_gated_observed_and_recorded():
     async with unpatched_sglang() as url:
-        async with run_daemon(url, *STOCK, "--target-wait-s", 10) as daemon, overload(daemon) as warm:
+        async with run_daemon(url, *STOCK, "--max-wait-s", 10) as daemon, overload(daemon) as warm:
             cold = asyncio.create_task(daemon.turn("cold", tokens(COLD_TOKENS)))
             await until(lambda: daemon.is_in_state("cold", "paused"), "the cold turn is held")
             warm.clear()
