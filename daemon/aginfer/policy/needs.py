@@ -12,7 +12,7 @@ from aginfer.programs.prefixes import Prefixes
 from aginfer.protocol import RankState
 from aginfer.rules import SHORTEST_READ_TOKENS
 
-_WARM_SHARE = 0.8
+WARM_SHARE = 0.8
 """Of what a turn repeats, this much must be in memory."""
 _SMALL_SHARE = 0.01
 """Of memory. A turn that brings no more displaces too little to wait for."""
@@ -75,7 +75,7 @@ class Estimator:
         found, stored = round(cached * reuse), 0
         # Small turns that pass the line could crowd out other accounts, so one that is ahead gets a tenth of the size.
         small_tokens = self._small_tokens if account.favour >= 1 else self._small_tokens / 10
-        is_warm = found >= _WARM_SHARE * repeated and tokens - found <= max(found, small_tokens)
+        is_warm = found >= WARM_SHARE * repeated and tokens - found <= max(found, small_tokens)
         if not is_warm and self._may_read(turn):
             stored = self._readable_tokens(found, round(min(repeated, self._view.kept_tokens(turn.context)) * reuse))
         return Need(

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from aginfer.policy.needs import WARM_SHARE
 from aginfer.programs.model import Context, Outcome, Turn
 from aginfer.programs.tracker import Tracker
 from aginfer.protocol import PROTOCOL, EngineState, RankState, Tier, TierUsage, Unit
@@ -12,8 +13,6 @@ from aginfer.protocol import PROTOCOL, EngineState, RankState, Tier, TierUsage, 
 _MOST_ENTRIES = 10_000
 _MOST_SCALE = 4.0
 _LEARNING_RATE = 0.25
-_HIT_SHARE = 0.8
-"""Of what a turn repeats."""
 
 
 class CacheSize(NamedTuple):
@@ -53,7 +52,7 @@ class ShadowCache:
         earlier = self._entries.pop(turn.context, None)
         # An engine that has never reported a hit may only have been told not to.
         if earlier and self._hit_tokens and outcome.cached_tokens is not None and turn.context.reuse == 1:
-            self._correct(earlier.depth, is_hit=outcome.cached_tokens >= _HIT_SHARE * turn.repeated_tokens)
+            self._correct(earlier.depth, is_hit=outcome.cached_tokens >= WARM_SHARE * turn.repeated_tokens)
         self._entries[turn.context] = _Entry(tokens + (outcome.output_tokens or 0))
         if len(self._entries) > _MOST_ENTRIES:
             del self._entries[next(iter(self._entries))]
@@ -61,7 +60,8 @@ class ShadowCache:
     def _correct(self, depth: int, *, is_hit: bool) -> None:
         """A miss near the top of the cache has another cause than its size."""
         shown = depth / sum(self._size)
-        if shown > self.scale if is_hit else self.scale / 2 < shown < self.scale:
+        is_surprise = shown > self.scale if is_hit else self.scale / 2 < shown < self.scale
+        if is_surprise:
             self.scale = min(_MOST_SCALE, max(1 / _MOST_SCALE, self.scale + _LEARNING_RATE * (shown - self.scale)))
 
     def state(self) -> EngineState:

@@ -70,9 +70,9 @@ class Shares:
         for account in accounts:
             account.share = account.weight / keys[account.class_name]
         total_s, total_share = sum(each.used_s for each in accounts), sum(each.share for each in accounts)
+        is_used = total_s > _LEAST_USE * self._half_life_s
         for account in accounts:
             account.share /= total_share
             entitled_s = total_s * account.share
-            is_used = total_s > _LEAST_USE * self._half_life_s
             account.favour = entitled_s / max(account.used_s, entitled_s / _MOST_FAVOUR) if is_used else 1.0
         self.least_favour = min((account.favour for account in accounts), default=1.0)
