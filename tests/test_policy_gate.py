@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from aginfer.admin.programs import describe
-from aginfer.policy.budget import SwapBudget
+from aginfer.policy.budget import Outlook, SwapBudget
 from aginfer.policy.settings import PolicySettings
 from aginfer.programs.model import Outcome
 from aginfer.protocol import Unit
@@ -68,11 +68,19 @@ def test_swaps_stop_when_the_budget_is_spent_and_warm_turns_go_on():
 def test_the_budget_earns_by_what_the_gpu_has_to_spare(was_idle, was_full, share):
     budget, swaps = SwapBudget(PolicySettings()), 0
     for now in range(20_000):
-        budget.earn(now, 200, 0.7, 1, was_idle=was_idle, was_full=was_full)
+        budget.earn(now, Outlook(200, 100), 0.7, 1, was_idle=was_idle, was_full=was_full)
         if budget.allows(on_credit=False):
             budget.spend(2)
             swaps += 1
     assert 2 * swaps / 20_000 == pytest.approx(share, abs=0.01)
+
+
+@pytest.mark.parametrize(("price_s", "is_paid_at_once"), [(40, True), (400, False)])
+def test_savings_outlast_a_long_wait_if_they_can_pay_for_the_line(price_s, is_paid_at_once):
+    budget = SwapBudget(PolicySettings())
+    for now in range(300):
+        budget.earn(now, Outlook(300, price_s), 0.2, 1, was_idle=False, was_full=True)
+    assert (budget.wait_s(40) == 0, budget.wait_s(1) == 0) == (is_paid_at_once, is_paid_at_once)
 
 
 def test_the_hard_limit_holds_whatever_it_costs():

@@ -86,7 +86,8 @@ def test_no_turn_is_held_past_the_hard_limit(seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_cold_turn_that_is_due_is_not_passed_by_a_younger_one(seed):
-    swaps = [each.turn for each in Scene(seed).play().admissions if each.grounds == "deadline"]
+    scene = Scene(seed, programs=100, window_s=300)
+    swaps = [each.turn for each in scene.play().admissions if each.grounds == "deadline"]
     assert len(swaps) > 10 and all(first.queued_at <= second.queued_at for first, second in pairwise(swaps))
 
 

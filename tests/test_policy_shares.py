@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from aginfer.policy.budget import SwapBudget
+from aginfer.policy.budget import Outlook, SwapBudget
 from aginfer.policy.settings import PolicySettings
 from aginfer.policy.shares import Shares
 from aginfer.programs.classes import Terms, TrafficClass
@@ -123,7 +123,7 @@ def test_a_late_turn_at_its_cap_makes_nobody_else_due_and_is_next_in_its_class(f
 def test_warm_turns_that_rebuild_cannot_stop_the_line():
     budget, swaps = SwapBudget(PolicySettings()), 0
     for now in range(2000):
-        budget.earn(now, 600, 0.9, 1, was_idle=False, was_full=False)
+        budget.earn(now, Outlook(600, 200), 0.9, 1, was_idle=False, was_full=False)
         budget.spend_on_warm(0.9)
         if budget.allows(on_credit=False):
             budget.spend(2)

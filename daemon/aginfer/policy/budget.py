@@ -1,9 +1,18 @@
 """The GPU time that may go to swapping contexts in and out."""
 
+from typing import NamedTuple
+
 from aginfer.policy.settings import PolicySettings
 
 _SATURATED_PART = 0.42
 """Of its share, what is left when warm turns always queue. Swaps then fill no gaps, and cost output in full."""
+
+
+class Outlook(NamedTuple):
+    """For the line as it stands."""
+
+    longest_wait_s: float = 0.0
+    price_s: float = 0.0
 
 
 class SwapBudget:
@@ -19,31 +28,25 @@ class SwapBudget:
         self._full_share = 0.0
 
     def earn(
-        self,
-        now: float,
-        longest_wait_s: float,
-        waiting_share: float,
-        gpu_part: float,
-        *,
-        was_idle: bool,
-        was_full: bool,
+        self, now: float, line: Outlook, waiting_share: float, gpu_part: float, *, was_idle: bool, was_full: bool
     ) -> None:
         """`waiting_share` is the part of all active contexts that is in line.
 
         The budget grows with that as the line's work does, which makes the wait proportional to the load. It earns
-        more, and can save up, while the target is within reach. Only `gpu_part` of the GPU pays, which is that of the
-        accounts in line.
+        more while the target is within reach. Only `gpu_part` of the GPU pays, which is that of the accounts in line.
         """
         target_s = self._settings.target_wait_s
         elapsed_s, self._earned_at = 0.0 if self._earned_at is None else now - self._earned_at, now
         self._full_share += (was_full - self._full_share) * min(1.0, elapsed_s / target_s)
         # Swaps themselves fill the engine for a part of the time, so only nearly all of the time counts.
         saturation = self._full_share**4
-        reach = target_s / max(target_s, longest_wait_s)
         spare = gpu_part * (1 - (1 - _SATURATED_PART) * saturation)
-        self._share = self._settings.swap_share * (waiting_share + reach) * spare
+        self._share = self._settings.swap_share * (waiting_share + self._reach(line.longest_wait_s)) * spare
         earned_s = elapsed_s * (1.0 if was_idle else self._share)
-        self._balance_s = min(self._burst_s * reach**2, self._balance_s + earned_s)
+        # Savings that cannot buy the target only cost output. That is judged as if they were whole, or each loss of
+        # them would lengthen the wait, and so bring the next.
+        most_s = self._burst_s * self._reach((line.price_s - self._burst_s) / self._share) ** 2
+        self._balance_s = min(most_s, self._balance_s + earned_s)
         self._for_warm_s = min(self._burst_s, self._for_warm_s + earned_s / 2)
 
     def allows(self, *, on_credit: bool) -> bool:
@@ -63,3 +66,6 @@ class SwapBudget:
     def wait_s(self, ahead_s: float) -> float:
         """Until a swap is allowed that has others of this cost before it."""
         return max(0.0, ahead_s - self._balance_s) / self._share
+
+    def _reach(self, wait_s: float) -> float:
+        return self._settings.target_wait_s / max(self._settings.target_wait_s, wait_s)

@@ -3,13 +3,15 @@
 from collections.abc import Iterable
 from copy import copy
 
-from aginfer.policy.budget import SwapBudget
+from aginfer.policy.budget import Outlook, SwapBudget
 from aginfer.policy.capacity import Capacity
 from aginfer.policy.needs import Need
 from aginfer.programs.model import Turn
 
 
-def forecast(line: Iterable[Need], capacity: Capacity, budget: SwapBudget, now: float) -> dict[Turn, float]:
+def forecast(
+    line: Iterable[Need], capacity: Capacity, budget: SwapBudget, now: float
+) -> tuple[dict[Turn, float], Outlook]:
     expected_at = {}
     gpu_s, disk_s, spent_s, left = capacity.backlog_s, capacity.reads_s, 0.0, copy(capacity)
     write_token_s = capacity.rank.disk_write_token_s if capacity.disk_keeps else 0.0
@@ -20,4 +22,5 @@ def forecast(line: Iterable[Need], capacity: Capacity, budget: SwapBudget, now: 
         disk_s += need.read_s + (0.0 if fits else need.missing_tokens * write_token_s)
         expected_at[need.turn] = now + max(gpu_s, disk_s, budget.wait_s(spent_s) if price_s else 0.0)
         gpu_s, spent_s = gpu_s + need.prefill_s, spent_s + price_s
-    return expected_at
+    longest_wait_s = max((at - turn.queued_at for turn, at in expected_at.items()), default=0.0)
+    return expected_at, Outlook(longest_wait_s, spent_s)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from aginfer.policy.budget import SwapBudget
+from aginfer.policy.budget import Outlook, SwapBudget
 from aginfer.policy.capacity import Capacity
 from aginfer.policy.forecast import forecast
 from aginfer.policy.line import Line
@@ -56,7 +56,7 @@ class Gate:
         self._budget = SwapBudget(settings)
         self._spacing = Spacing(settings.target_wait_s)
         self._was_idle = self._on_credit = self._may_pass = False
-        self._now = self._longest_wait_s = 0.0
+        self._now, self._outlook = 0.0, Outlook()
         self._head: Need | None = None
         self._overdue: list[Need] = []
         self._late: dict[TrafficClass, set[Turn]] = defaultdict(set)
@@ -76,7 +76,7 @@ class Gate:
         waiting_share = min(1.0, len(self.cold) / max(1, capacity.contexts))
         was_full = any(self._engine_obstacle(need) == "engine_full" for need in self.warm.values())
         part = self._shares.part_of({need.account for need in self.cold.values()}) or 1.0
-        self._budget.earn(now, self._longest_wait_s, waiting_share, part, was_idle=self._was_idle, was_full=was_full)
+        self._budget.earn(now, self._outlook, waiting_share, part, was_idle=self._was_idle, was_full=was_full)
         self._spacing.advance(now)
         self.capacity, self._now, was_reading, cold = capacity, now, self.reading, []
         self.warm, self.reading, self._overdue = {}, {}, []
@@ -95,8 +95,7 @@ class Gate:
     def _look_ahead(self) -> None:
         """Turns whose class is at its cap take no part, but are late as soon as it is not."""
         moving = [need for need in self.cold.values() if not self._is_capped(need.turn.terms.traffic_class)]
-        expected_at = forecast(moving, self.capacity, self._budget, self._now)
-        self._longest_wait_s = max((at - turn.queued_at for turn, at in expected_at.items()), default=0.0)
+        expected_at, self._outlook = forecast(moving, self.capacity, self._budget, self._now)
         self.expected_at = dict.fromkeys(self.cold, self._now) | expected_at
         self._late.clear()
         for turn, need in self.cold.items():
