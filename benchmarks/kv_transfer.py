@@ -8,6 +8,7 @@ import argparse
 import statistics
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -86,12 +87,16 @@ class Decoding:
         self._alone_ms = milliseconds(self._graph.replay)
 
     def slowdown(self, copy: Copy) -> float:
-        """Of a step while the copy runs, which must outlast several."""
+        """Of a step while the copy runs, which must outlast several. Asking for a copy takes time, so they go first."""
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(6)]
+        for mark in marks:
+            self._graph.replay()
+            mark.record()
         with torch.cuda.stream(self._side):
             for _ in range(2):
                 copy()
-        beside_ms = milliseconds(self._graph.replay)
         torch.cuda.synchronize()
+        beside_ms: float = statistics.median(start.elapsed_time(end) for start, end in pairwise(marks))
         return beside_ms / self._alone_ms
 
 

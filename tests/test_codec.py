@@ -104,7 +104,10 @@ def test_outliers_zeros_and_constant_channels_survive(bits):
     assert (after - before)[0, :, 4:].abs().max() < 8 / 2**bits, "an outlier spoils only its own channel"
 
 
-@pytest.mark.skipif(not ON_GPU and not IS_INTERPRETED, reason="the test below runs it")
+needs_kernels = pytest.mark.skipif(not ON_GPU and not IS_INTERPRETED, reason="the last test runs it")
+
+
+@needs_kernels
 @pytest.mark.parametrize(
     ("bits", "dtype"), CASES if ON_GPU else [(8, torch.float32), (6, torch.float16), (4, torch.float32)]
 )
@@ -121,8 +124,22 @@ def test_the_kernels_agree_with_torch(bits, dtype, planes):
     assert ours.numbers(0, 2).allclose(expected, rtol=limits.eps, atol=max(1e-5, limits.eps * limits.tiny))
 
 
-@pytest.mark.skipif(ON_GPU or IS_INTERPRETED, reason="the test above has run")
-def test_the_kernels_agree_with_torch_in_the_interpreter():
-    command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::test_the_kernels_agree_with_torch"]
+@needs_kernels
+@pytest.mark.parametrize("staged_pages", [0, 2])
+def test_the_kernels_write_the_same_pages_through_a_small_buffer(staged_pages, monkeypatch):
+    whole = Pools(6, torch.float16, codec=TritonCodec)
+    monkeypatch.setattr(TritonCodec, "staging_bytes", staged_pages * whole.layout.page_bytes)
+    pieces = Pools(6, torch.float16, codec=TritonCodec)
+    for pools in (whole, pieces):
+        pools.codec.encode(slots(3, 0, 1), slots(1, 2, 0).cpu())
+        pools.codec.encode(slots(3)[:0], slots(1)[:0].cpu())
+    if ON_GPU:
+        torch.cuda.current_stream().synchronize()
+    assert pieces.host.equal(whole.host) and len(whole.host.unique(dim=0)) == 3 and whole.host.any(dim=1).all()
+
+
+@pytest.mark.skipif(ON_GPU or IS_INTERPRETED, reason="the tests above have run")
+def test_the_interpreter_runs_them():
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "test_the_kernels"]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert "6 passed" in done.stdout, done.stdout
+    assert "8 passed" in done.stdout, done.stdout

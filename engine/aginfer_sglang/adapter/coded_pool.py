@@ -38,6 +38,8 @@ class CodedHostPool(HostKVCache):
             device="cpu",
             **options,
         )
+        # SGLang then leaves the host slots of a write on the CPU, as its own staged copy needs them.
+        self.can_use_write_back_jit = True
         codec = TritonCodec if self._transfer_device.type == "cuda" else TorchCodec
         self._codec = codec(self.coding, rows, self.kv_buffer)
 
@@ -58,6 +60,8 @@ class CodedHostPool(HostKVCache):
 
     @override
     def prepare_transfer_indices(self, host_indices: Any, device_indices: Any, io_backend: str) -> Any:
+        if io_backend == "kernel":
+            return host_indices, device_indices
         return tuple(slots.to(self._transfer_device, non_blocking=True) for slots in (host_indices, device_indices))
 
     @override
