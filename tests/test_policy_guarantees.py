@@ -86,8 +86,12 @@ def test_no_turn_is_held_past_the_hard_limit(seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_cold_turn_that_is_due_is_not_passed_by_a_younger_one(seed):
-    scene = Scene(seed, programs=100, window_s=300)
-    swaps = [each.turn for each in scene.play().admissions if each.grounds == "deadline"]
+    swaps = [
+        each.turn
+        for each in Scene(seed).play().admissions
+        if each.grounds == "deadline"
+        or (each.grounds == "room" and each.turn.admitted_at >= each.turn.queued_at + TARGET_S)
+    ]
     assert len(swaps) > 10 and all(first.queued_at <= second.queued_at for first, second in pairwise(swaps))
 
 
