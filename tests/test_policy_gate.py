@@ -64,6 +64,30 @@ def test_swaps_stop_when_the_budget_is_spent_and_warm_turns_go_on():
     assert world.entered[-1] == ("warm", "warm")
 
 
+def swaps_after_warm_turns(*found_tokens):
+    world = World(target_wait_s=4)
+    world.run("busy", HBM + DRAM)
+    for number, cached_tokens in enumerate(found_tokens):
+        world.serve(f"warm{number}", 5000)
+        world.loop.finish(world.send(f"warm{number}", 5100), Outcome(cached_tokens=cached_tokens))
+    for number in range(20):
+        world.send(f"cold{number}", 1000)
+    for tenth in range(1, 80):
+        world.decide(tenth / 10)
+    return sum(grounds == "deadline" for _, grounds in world.entered)
+
+
+def test_a_miss_that_was_taken_for_a_hit_is_paid_from_the_budget():
+    assert 0 < swaps_after_warm_turns(5000, 0, 0) < swaps_after_warm_turns(5000, 5000, 5000)
+
+
+@pytest.mark.parametrize(
+    "found_tokens", [(4100,) * 3, (5000, None, None), (0, 0, 0)], ids=["near", "no usage", "no hits"]
+)
+def test_replies_that_show_no_miss_cost_the_budget_nothing(found_tokens):
+    assert swaps_after_warm_turns(*found_tokens) == swaps_after_warm_turns(5000, 5000, 5000)
+
+
 @pytest.mark.parametrize(("was_idle", "was_full", "share"), [(1, 0, 1), (0, 0, 0.36), (0, 1, 0.15)])
 def test_the_budget_earns_by_what_the_gpu_has_to_spare(was_idle, was_full, share):
     budget, swaps = SwapBudget(PolicySettings()), 0

@@ -109,7 +109,10 @@ class Gate:
     def add_warm(self, need: Need) -> None:
         self.warm[need.turn] = need
 
-    def remove(self, turn: Turn) -> None:
+    def remove(self, turn: Turn, unforeseen_s: float = 0.0) -> None:
+        """`unforeseen_s` went to rebuilding what the turn was expected to find."""
+        if turn in self.capacity.turns:
+            self._budget.spend_on_warm(unforeseen_s)
         for waiting in (self.warm, self.cold, self.reading):
             waiting.pop(turn, None)
         self._late[turn.terms.traffic_class].discard(turn)

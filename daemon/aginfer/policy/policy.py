@@ -9,7 +9,7 @@ from aginfer.policy.disk import DiskWatch
 from aginfer.policy.gate import Admission, Gate, Obstacle
 from aginfer.policy.load import Load, load_of
 from aginfer.policy.migrations import plan_migrations
-from aginfer.policy.needs import Estimator
+from aginfer.policy.needs import WARM_SHARE, Estimator
 from aginfer.policy.ranking import IN_ENGINE_VALUE, Ranking
 from aginfer.policy.settings import PolicySettings
 from aginfer.policy.shares import Shares
@@ -46,6 +46,7 @@ class Policy:
         self._view: EngineView | None = None
         self._ranks: list[_Rank] = []
         self._arrivals: set[str] = set()
+        self._reports_hits = False
 
     def decide(self, view: EngineView | None, now: float) -> Decisions:
         tracker, earlier, self._view = self.tracker, self._view, view
@@ -90,13 +91,16 @@ class Policy:
         return rank.gate.release()
 
     def on_finish(self, turn: Turn, outcome: Outcome | None, now: float) -> list[Admission]:
+        unforeseen_s = 0.0
         if outcome and turn.admitted_at is not None:
             tokens = turn.prompt_tokens
             self.shares.charge(self.shares.account(turn.terms), self.costs.hit_s(tokens, outcome.output_tokens or 0))
             cached_tokens = outcome.cached_tokens or turn.cached_tokens
             self.costs.observe_turn(cached_tokens, tokens, (turn.first_token_at or now) - turn.admitted_at)
+            self._reports_hits |= bool(outcome.cached_tokens)
+            unforeseen_s = self._unforeseen_s(turn, outcome.cached_tokens)
         for rank in self._ranks:
-            rank.gate.remove(turn)
+            rank.gate.remove(turn, unforeseen_s)
         return [admission for rank in self._ranks for admission in rank.gate.release()]
 
     @property
@@ -110,6 +114,13 @@ class Policy:
     def load(self, now: float) -> Load:
         loads = [load_of(rank.gate, self.costs, self.settings, now) for rank in self._ranks] or [Load()]
         return Load(sum(load.ratio for load in loads) / len(loads), max(load.expected_wait_s for load in loads))
+
+    def _unforeseen_s(self, turn: Turn, found_tokens: int | None) -> float:
+        """Of a miss that the gate took for a hit, as it may where the cache is only estimated."""
+        expected_tokens = round(min(turn.cached_tokens, turn.repeated_tokens) * turn.context.reuse)
+        if not self._reports_hits or found_tokens is None or found_tokens >= WARM_SHARE * expected_tokens:
+            return 0.0
+        return self.costs.prefill_s(found_tokens, expected_tokens)
 
     def _contexts_by_rank(self, view: EngineView) -> list[list[Context]]:
         """Those that are open or have KV. Most of the others ended long ago."""
