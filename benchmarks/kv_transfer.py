@@ -1,7 +1,7 @@
 """Copies between HBM and DRAM: each codec, beside SGLang's own host pool and a plain pinned copy. It needs a GPU.
 
 The KV has the shape of Qwen2.5-7B's, in pages of 64 tokens that lie scattered in both tiers. A plain copy moves the
-uncoded bytes in one piece, and so shows the most that the bus can do.
+uncoded bytes in one piece, and so shows the most that the bus can do, and the least that a copy slows others.
 """
 
 import argparse
@@ -84,9 +84,8 @@ class Decoding:
         with torch.cuda.graph(self._graph):
             for index in range(14 * len(weights)):
                 batch @ weights[index % len(weights)].T
-        self._alone_ms = milliseconds(self._graph.replay)
 
-    def slowdown(self, copy: Copy) -> float:
+    def step_ms(self, copy: Copy) -> float:
         """Of a step while the copy runs, which must outlast several. Asking for a copy takes time, so they go first."""
         marks = [torch.cuda.Event(enable_timing=True) for _ in range(6)]
         for mark in marks:
@@ -96,12 +95,16 @@ class Decoding:
             for _ in range(2):
                 copy()
         torch.cuda.synchronize()
-        beside_ms: float = statistics.median(start.elapsed_time(end) for start, end in pairwise(marks))
-        return beside_ms / self._alone_ms
+        return statistics.median(start.elapsed_time(end) for start, end in pairwise(marks))
 
 
 def report(
-    name: str, token_bytes: int, sizes: list[int], copies: Callable[[int], tuple[Copy, Copy]], others: Decoding
+    name: str,
+    token_bytes: int,
+    sizes: list[int],
+    copies: Callable[[int], tuple[Copy, Copy]],
+    others: Decoding,
+    plain: tuple[Copy, Copy],
 ) -> None:
     for index, direction in enumerate(("down", "up")):
         times_ms = [milliseconds(copies(tokens)[index]) for tokens in sizes]
@@ -109,10 +112,8 @@ def report(
             f"{ms:.2f} ms, {tokens * token_bytes / ms / 1e6:.1f} GB/s"
             for tokens, ms in zip(sizes, times_ms, strict=True)
         )
-        print(
-            f"| {name} | {direction} | {' | '.join(cells)} | {others.slowdown(copies(sizes[-1])[index]):.2f} |",
-            flush=True,
-        )
+        slowdown = others.step_ms(copies(sizes[-1])[index]) / others.step_ms(plain[index])
+        print(f"| {name} | {direction} | {' | '.join(cells)} | {slowdown:.2f} |", flush=True)
 
 
 def main() -> None:
@@ -131,11 +132,11 @@ def main() -> None:
         there, here = pinned[:tokens], on_gpu[:tokens]
         return lambda: there.copy_(here, non_blocking=True), lambda: here.copy_(there, non_blocking=True)
 
-    report("Plain", TOKEN_BYTES, sizes, plain, others)
+    report("Plain", TOKEN_BYTES, sizes, plain, others, plain(sizes[-1]))
     builders = {name: partial(rig.coded_pool, bits) for name, bits in CODEC_BITS.items()} | {"SGLang": rig.stock_pool}
     for name, build in builders.items():
         host = build()
-        report(name, host.size_per_token, sizes, partial(rig.copies, host), others)
+        report(name, host.size_per_token, sizes, partial(rig.copies, host), others, plain(sizes[-1]))
         host.destroy()
 
 

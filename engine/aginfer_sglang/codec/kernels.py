@@ -34,7 +34,8 @@ class TritonCodec:
     Slots are on the device, but for `encode`'s host slots, which it would have to wait for there.
     """
 
-    encode_blocks, decode_blocks, warps = 1056, 32, 4
+    encode_blocks, decode_blocks, warps = 2**20, 56, 4
+    """On an H200, encoding disturbs least with a block for each tile, and decoding fills the bus with 40 to 64."""
     staging_bytes = 32 * 2**20
 
     def __init__(self, layout: Layout, rows: Rows, host: Tensor) -> None:
