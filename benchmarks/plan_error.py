@@ -1,7 +1,7 @@
 """Compares the estimates of `aginfer plan` with results of `aginfer bench`, as Markdown tables.
 
-Every result is taken to be from the rig in docs/results.md, with no disk. The costs come from the model's shape and the
-card alone. Seeds of one load in one folder are averaged.
+Every result is taken to be from the rig in docs/results.md, with no disk, and with FP8 KV if its folder's name ends
+in `-fp8`. The costs come from the model's shape and the card alone. Seeds of one load in one folder are averaged.
 """
 
 import argparse
@@ -27,7 +27,7 @@ from aginfer.policy.settings import DEFAULT_TARGET_WAIT_S
 from aginfer.protocol import CODEC_BITS
 from aginfer.simulator.run import POLICIES, Setup, run
 from aginfer.traces.load import load_trace
-from aginfer.traces.model import TraceError
+from aginfer.traces.model import Trace, TraceError
 
 RIG = {
     "model_type": "qwen2",
@@ -58,27 +58,31 @@ def read_runs(folder: Path, source: str) -> dict[tuple[int, str, Path], list[Res
     return dict(sorted(runs.items()))
 
 
-def arm_of(result: Result, context_tokens: float) -> Arm:
+def arm_of(result: Result, context_tokens: float, *, is_fp8: bool = False) -> Arm:
     layout = lay_out(find_card(result.hardware or ""), model_of(RIG, Figures()), 1, None, "triton")
     hardware = replace(estimate_costs(layout, context_tokens), **POOLS)
-    return Arm("aginfer", hardware.coded(result.label)) if result.label in CODEC_BITS else Arm(result.label, hardware)
+    hardware = hardware.in_fp8() if is_fp8 else hardware
+    if result.label in CODEC_BITS:
+        return Arm("aginfer", hardware.coded(result.label, 8 if is_fp8 else 16))
+    return Arm(result.label, hardware)
 
 
 def against(estimate: float, measured: float, digits: int = 0) -> str:
     return f"{estimate:,.{digits}f} ({estimate / measured - 1:+.0%})" if measured else f"{estimate:,.{digits}f}"
 
 
-def run_row(results: list[Result], workloads: list[Workload]) -> list[str]:
+def run_row(results: list[Result], trace: Trace, folder: Path) -> list[str]:
     """The same window is simulated from cold, as it was measured. The plan's own trial starts warm."""
+    workloads, is_fp8 = [Workload(trace, result.settings) for result in results], folder.name.endswith("-fp8")
     first, demand = results[0], demand_of(workloads[0])
-    arm = arm_of(first, demand.context_tokens)
+    arm = arm_of(first, demand.context_tokens, is_fp8=is_fp8)
     measured = [result.summary for result in results]
     replayed = [run(arm.policy, workload, Setup(hardware=arm.hardware)) for workload in workloads]
     trial = run_trial(arm, demand, first.settings.programs, DEFAULT_TARGET_WAIT_S)
     output, same_window = (fmean(each.output_tokens_per_s for each in runs) for runs in (measured, replayed))
     waits_s = (max(each.wait_max_s or 0 for each in runs) for runs in (measured, replayed))
     return [
-        f"`{first.label}`, {first.settings.programs}",
+        f"`{first.label}`, {first.settings.programs}{', FP8' * is_fp8}",
         f"{output:,.0f}",
         against(same_window, output),
         against(trial.output_tokens_per_s, output),
@@ -104,11 +108,11 @@ def print_table(headings: list[str], rows: list[list[str]]) -> None:
 
 def main(folder: Path, trace_path: Path) -> None:
     trace = load_trace([trace_path])
-    if not (runs := list(read_runs(folder, trace.name).values())):
+    if not (runs := read_runs(folder, trace.name)):
         sys.exit(f"{folder} has no result to compare.")
-    rows = [run_row(results, [Workload(trace, result.settings) for result in results]) for results in runs]
+    rows = [run_row(results, trace, parent) for (*_, parent), results in runs.items()]
     print_table(["Run", "Measured output", "Same window", "Plan's trial", "Measured wait", "Same window"], rows)
-    results = (result for results in runs for result in results)
+    results = (result for results in runs.values() for result in results)
     if probed := next((each for each in results if each.idle_costs and each.idle_costs.probed_tokens), None):
         print()
         print_table([f"Alone on the {probed.hardware}", "Measured", "Estimated"], cost_rows(probed))

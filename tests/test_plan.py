@@ -223,8 +223,9 @@ def test_the_error_table_takes_any_set_of_arms(tmp_path, capsys):
     result["settings"] |= {"programs": 1, "warmup_s": 1, "window_s": 5}
     for label in ("q6", "gated", "other"):
         (tmp_path / f"{label}.json").write_text(json.dumps(result | {"label": label, "hardware": "NVIDIA H200"}))
+    shutil.copytree(tmp_path, tmp_path / "runs-fp8", ignore=shutil.ignore_patterns("gated.json"))
     shutil.copy(CONFIG, tmp_path)
     script["main"](tmp_path, trace)
     table, warnings = capsys.readouterr()
-    assert [line.split("|")[1].strip() for line in table.splitlines()[2:4]] == ["`gated`, 1", "`q6`, 1"]
+    assert [line.split("|")[1].strip() for line in table.splitlines()[2:5]] == ["`gated`, 1", "`q6`, 1", "`q6`, 1, FP8"]
     assert "'other'" in warnings and CONFIG.name in warnings

@@ -53,14 +53,7 @@ def _fp8(deployment: Deployment) -> Choice:
         return Choice("fp8_kv", label, None, why_not="the checkpoint has it already")
     gain = kv.bytes_per_token / kv.in_fp8().bytes_per_token if kv else 2.0
     dtype = "fp8_e5m2" if layout and not layout.card.has_fp8 else "fp8_e4m3"
-    plain = deployment.hardware
-    hardware = replace(
-        plain,
-        hbm_tokens=round(plain.hbm_tokens * gain),
-        dram_tokens=round(plain.dram_tokens * gain),
-        decode_context_s=plain.decode_context_s / gain,
-        copy_token_s=plain.copy_token_s / gain,
-    )
+    hardware = deployment.hardware.in_fp8(gain)
     return Choice("fp8_kv", label, _aginfer(deployment, hardware), ("--", f"--kv-cache-dtype={dtype}"))
 
 

@@ -44,6 +44,13 @@ class Hardware(Struct, frozen=True, kw_only=True):
         names = "copy_token_s", "disk_read_token_s", "disk_write_token_s"
         return replace(self, host_gain=gain, **sizes, **{name: getattr(self, name) / gain for name in names})
 
+    def in_fp8(self, gain: float = 2.0) -> "Hardware":
+        """The same bytes of memory, with KV that is smaller by `gain` on the GPU too."""
+        sizes = {name: round(getattr(self, name) * gain) for name in ("hbm_tokens", "dram_tokens")}
+        return replace(
+            self, **sizes, decode_context_s=self.decode_context_s / gain, copy_token_s=self.copy_token_s / gain
+        )
+
     @property
     def idle_costs(self) -> IdleCosts:
         return IdleCosts(
