@@ -17,6 +17,7 @@ _ON_IF_POSITIVE = "logit_cap", "sliding_window_size", "xai_temperature_len"
 
 
 def attach() -> None:
+    around(TorchNativeAttnBackend, "_run_sdpa_forward_extend")(_attend_from_new_tokens)
     for name in ("_run_sdpa_forward_extend", "_run_sdpa_forward_decode"):
         around(TorchNativeAttnBackend, name)(_attend_by_window_slots)
     # The other methods give the backend whole heads, and it reads only the latent pool.
@@ -24,6 +25,22 @@ def attach() -> None:
     # Only the Triton backend can verify drafts. Its two large kernels take seconds in the interpreter.
     around(extend_attention, "extend_attention_fwd")(_extend)
     around(decode_attention, "decode_attention_fwd")(_decode)
+
+
+def _attend_from_new_tokens(attend: Hook, backend: Any, *args: Any, **options: Any) -> Any:
+    """SGLang's torch attention pads the queries to the whole prompt, so a hit takes as much attention as a miss."""
+    query, output, keys, values, slots, requests, lengths, _, new_lengths, encoder_lengths = args
+    if not options["causal"] or encoder_lengths is not None:
+        return attend(backend, *args, **options)
+    window, ends = options["sliding_window_size"], torch.nn.functional.pad(new_lengths.cumsum(0), (1, 0))
+    for request, length, new in zip(requests, lengths.tolist(), _slices(ends), strict=True):
+        cached = length - len(query[new])
+        mask = torch.ones(len(query[new]), length, dtype=torch.bool).tril(cached)
+        if window is not None:
+            mask = mask.triu(cached - window)
+        context = (_rows(pool, slots[request, :length], 1.0) for pool in (keys, values))
+        output[new] = _attend(query[new], *context, scale=options["scaling"], mask=mask)
+    return output
 
 
 def _attend_by_window_slots(attend: Hook, backend: Any, *args: Any, **options: Any) -> Any:
@@ -77,6 +94,6 @@ def _rows(pool: torch.Tensor, slots: torch.Tensor, scale: float) -> torch.Tensor
 
 
 def _attend(query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float, mask: Any = None) -> Any:
-    heads_first = (each.transpose(0, 1) for each in (query.float(), keys, values))
+    heads_first = (each.transpose(0, 1)[None] for each in (query.float(), keys, values))
     attended = torch.nn.functional.scaled_dot_product_attention(*heads_first, mask, scale=scale, enable_gqa=True)
-    return attended.transpose(0, 1)
+    return attended[0].transpose(0, 1)
