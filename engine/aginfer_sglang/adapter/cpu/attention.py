@@ -38,8 +38,8 @@ def _attend_from_new_tokens(attend: Hook, backend: Any, *args: Any, **options: A
         mask = torch.ones(len(query[new]), length, dtype=torch.bool).tril(cached)
         if window is not None:
             mask = mask.triu(cached - window)
-        context = (_rows(pool, slots[request, :length], 1.0) for pool in (keys, values))
-        output[new] = _attend(query[new], *context, scale=options["scaling"], mask=mask)
+        own = slots[request, :length]
+        output[new] = _attend(query[new], _rows(keys, own, 1.0), _rows(values, own, 1.0), options["scaling"], mask)
     return output
 
 
