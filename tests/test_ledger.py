@@ -103,6 +103,19 @@ def test_ghosts_revive_as_far_as_the_tree_grows_over_them(page_size, text, units
     assert reported(cache)[-1].hash == before.hash and sum(unit.tokens for unit in reported(cache)) == 8
 
 
+@pytest.mark.parametrize("stays", ["", "ab"])
+def test_ghosts_revive_when_the_new_node_is_split_as_it_is_added(cache, monkeypatch, stays):
+    if stays:
+        cache.insert(stays)
+    cache.spill(cache.turn("a", "abcdef"))
+    with monkeypatch.context() as unheard:
+        unheard.setattr(cache.ledger, "on_grow", lambda parent: None)
+        tip = cache.insert("abcdef")
+        cache.insert("abcd")
+    cache.ledger.on_grow(tip.parent)
+    assert cache.units()["abcdef"] == ("hbm+disk", "a") and not cache.ledger.ends_on_disk("a")
+
+
 def test_a_revived_node_takes_over_as_tip_and_stem(cache):
     for node in list(lineage(cache.turn("a", "ab", "abcd"))):
         node.tag.resumes_on_disk = True

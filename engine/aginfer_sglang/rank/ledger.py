@@ -7,7 +7,7 @@ that leaves the tree with a copy on disk stays here as a ghost, until the tree g
 from collections.abc import Callable
 
 from aginfer_sglang.messages import MAX_PROGRAMS
-from aginfer_sglang.rank.nodes import Claim, Node, Tag
+from aginfer_sglang.rank.nodes import Claim, Node, Tag, lineage
 
 
 class Ledger:
@@ -69,8 +69,11 @@ class Ledger:
             self.forget(next(iter(self._ghost_tokens)))
 
     def on_grow(self, parent: Node) -> None:
-        """`parent` has a new child. Hand it the owners of whatever ghosts it brings back."""
-        pending = [parent]
+        """The path through `parent` has grown. Hand the new nodes the owners of whatever ghosts they bring back.
+
+        They may begin above it, since a pool of windows splits a node as it is added.
+        """
+        pending = [node for node in (*lineage(parent), self.root) if node.tag.ghosts]
         while pending:
             parent = pending.pop()
             for key in [key for key in parent.tag.ghosts if key in parent.children]:
