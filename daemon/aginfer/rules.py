@@ -9,7 +9,8 @@ SHORTEST_READ_TOKENS = 256
 _ROOMY_HBM_SHARE = 0.5
 _ROOMY_DISK_RATIO = 2
 _GATHER_STEPS = 32
-_GATHER_SHARE = 0.7
+_GATHER_SHARE = 0.85
+"""Of the batch, what is left when gathering ends. Loads take room in both tiers, so larger ones push others out."""
 _COPY_STEPS = 8
 
 
@@ -50,11 +51,10 @@ class DecodePacer:
         self._gather_until = 0.0
         self._gathers = False
 
-    def on_prefill(self, *, left_some_out: bool, has_disk: bool) -> None:
+    def on_prefill(self, *, left_some_out: bool) -> None:
         """`left_some_out`: a request stayed in the queue for want of HBM."""
         self._steps_since_prefill = self._steps_behind_copies = 0
-        # What a batch loads takes room in both tiers until it has landed. Only a disk leaves DRAM that much to spare.
-        self._gathers = left_some_out and has_disk
+        self._gathers = left_some_out
 
     def defers(self, decoding: int, *, is_copying: bool) -> bool:
         """Asked once a step, with the number of requests that could decode in it."""

@@ -171,7 +171,7 @@ class Engine:
         step_s += max(0.0, self._copied_at - self._clock.now)
         self._prefills.add(spans, step_s)
         is_full = bool(self._queue) and not self._chunked and not self._fits(self._queue[0])
-        self._pacer.on_prefill(left_some_out=is_full, has_disk=bool(hardware.disk_tokens))
+        self._pacer.on_prefill(left_some_out=is_full)
         self._clock.call_later(step_s, lambda: self._end_prefill([job for job, _ in batch if not job.prefill_tokens]))
         return True
 

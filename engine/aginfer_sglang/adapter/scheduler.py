@@ -21,7 +21,7 @@ def _(arm: Hook, scheduler: Any, batch: Any) -> None:
     arm(scheduler, batch)
     if batch is not None and batch.forward_mode.is_extend():
         left_some_out = scheduler.prefill_admission_no_token and scheduler.chunked_req is None
-        _pacer.on_prefill(left_some_out=left_some_out, has_disk=scheduler.tree_cache.tiers.has_disk)
+        _pacer.on_prefill(left_some_out=left_some_out)
 
 
 @seams.around(Scheduler, "_should_defer_prefill")
