@@ -88,11 +88,14 @@ def test_replies_that_show_no_miss_cost_the_budget_nothing(found_tokens):
     assert swaps_after_warm_turns(*found_tokens) == swaps_after_warm_turns(5000, 5000, 5000)
 
 
-@pytest.mark.parametrize(("was_idle", "was_full", "share"), [(1, 0, 1), (0, 0, 0.36), (0, 1, 0.15)])
-def test_the_budget_earns_by_what_the_gpu_has_to_spare(was_idle, was_full, share):
+@pytest.mark.parametrize(
+    ("was_idle", "was_full", "waiting_share", "share"),
+    [(1, 0, 0.7, 1), (0, 0, 0.7, 0.36), (0, 1, 0.7, 0.252), (0, 1, 0.1, 0.216), (0, 0, 0.1, 0.216)],
+)
+def test_the_budget_earns_by_what_the_gpu_has_to_spare(was_idle, was_full, waiting_share, share):
     budget, swaps = SwapBudget(PolicySettings()), 0
     for now in range(20_000):
-        budget.earn(now, Outlook(200, 100), 0.7, 1, was_idle=was_idle, was_full=was_full)
+        budget.earn(now, Outlook(200, 100), waiting_share, 1, was_idle=was_idle, was_full=was_full)
         if budget.allows(on_credit=False):
             budget.spend(2)
             swaps += 1

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from aginfer.policy.settings import PolicySettings
 
-_SATURATED_PART = 0.42
-"""Of its share, what is left when warm turns always queue. Swaps then fill no gaps, and cost output in full."""
+_LEAST_PART = 0.6
+"""Of `swap_share`. A large memory leaves a short line and a full engine, and the line must still move."""
 
 
 class Outlook(NamedTuple):
@@ -33,15 +33,16 @@ class SwapBudget:
         """`waiting_share` is the part of all active contexts that is in line.
 
         The budget grows with that as the line's work does, which makes the wait proportional to the load. It earns
-        more while the target is within reach. Only `gpu_part` of the GPU pays, which is that of the accounts in line.
+        more while the target is within reach, unless warm turns always queue, since swaps then cost output in full.
+        Only `gpu_part` of the GPU pays, which is that of the accounts in line.
         """
         target_s = self._settings.target_wait_s
         elapsed_s, self._earned_at = 0.0 if self._earned_at is None else now - self._earned_at, now
         self._full_share += (was_full - self._full_share) * min(1.0, elapsed_s / target_s)
         # Swaps themselves fill the engine for a part of the time, so only nearly all of the time counts.
         saturation = self._full_share**4
-        spare = gpu_part * (1 - (1 - _SATURATED_PART) * saturation)
-        self._share = self._settings.swap_share * (waiting_share + self._reach(line.longest_wait_s)) * spare
+        part = max(_LEAST_PART, waiting_share + self._reach(line.longest_wait_s) * (1 - saturation))
+        self._share = self._settings.swap_share * part * gpu_part
         earned_s = elapsed_s * (1.0 if was_idle else self._share)
         # Savings that cannot buy the target only cost output. That is judged as if they were whole, or each loss of
         # them would lengthen the wait, and so bring the next.
