@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import itertools
+import json
 
 from harness.clients import tokens
 from harness.engines import HBM_TOKENS
@@ -9,6 +11,7 @@ from harness.stages import until
 
 SIZE = HBM_TOKENS // 8
 COLD_TOKENS = HBM_TOKENS // 2
+_LONG_TURN_TOKENS = 96
 
 
 @contextlib.asynccontextmanager
@@ -19,36 +22,48 @@ async def overload(daemon):
         await daemon.turn(name, prompt, 1)
     answers, stopping = [], asyncio.Event()
 
-    async def cycle(names, new_tokens):
+    async def cycle(names):
         while not stopping.is_set():
             for name in names:
-                answers.append(await daemon.turn(name, prompts[name], new_tokens))
+                answers.append(await daemon.turn(name, prompts[name], 1))
 
-    # One long turn after another on two of them leaves no moment at which the engine idles.
     names = list(prompts)
-    work = [cycle(names[2::2], 1), cycle(names[3::2], 1), cycle(names[:1], 61), cycle(names[1:2], 97)]
-    tasks = [asyncio.create_task(job) for job in work]
-    try:
-        await until(lambda: len(answers) > 40, "every warm program has come back", 120)
-        answers.clear()
-        yield answers
-    finally:
-        stopping.set()
-        await asyncio.gather(*tasks)
+    async with busy(daemon, {name: prompts[name] for name in names[:2]}):
+        tasks = [asyncio.create_task(cycle(names[first::2])) for first in (2, 3)]
+        try:
+            await until(lambda: len(answers) > 40, "every warm program has come back", 120)
+            answers.clear()
+            yield answers
+        finally:
+            stopping.set()
+            await asyncio.gather(*tasks)
 
 
 @contextlib.asynccontextmanager
-async def busy(daemon):
-    """Keeps two small turns decoding, so that the engine never idles."""
-    stopping = asyncio.Event()
+async def busy(daemon, prompts=None):
+    """The engine never idles: two programs decode in turn, and each starts when the other is halfway."""
+    prompts, stopping = prompts or {"busy-a": tokens(8), "busy-b": tokens(8)}, asyncio.Event()
 
-    async def cycle(new_tokens):
-        while not stopping.is_set():
-            await daemon.turn(f"busy-{new_tokens}", tokens(8), new_tokens)
+    async def decode(name, halfway):
+        sampling = {"temperature": 0, "max_new_tokens": _LONG_TURN_TOKENS, "ignore_eos": True}
+        body = {"input_ids": prompts[name], "sampling_params": sampling, "stream": True}
+        async with daemon.stream("POST", "/generate", json=body, headers={"x-aginfer-program": name}) as reply:
+            assert reply.status_code == 200, await reply.aread()
+            async for line in reply.aiter_lines():
+                meta = json.loads(line.removeprefix("data: "))["meta_info"] if line.startswith("data: {") else {}
+                if 2 * meta.get("completion_tokens", 0) >= _LONG_TURN_TOKENS:
+                    halfway.set()
+        assert halfway.is_set(), "the reply ended early"
 
-    tasks = [asyncio.create_task(cycle(new_tokens)) for new_tokens in (41, 53)]
+    async def alternate():
+        async with asyncio.TaskGroup() as turns:
+            for name in itertools.takewhile(lambda _: not stopping.is_set(), itertools.cycle(prompts)):
+                turns.create_task(decode(name, halfway := asyncio.Event()))
+                await halfway.wait()
+
+    task = asyncio.create_task(alternate())
     try:
         yield
     finally:
         stopping.set()
-        await asyncio.gather(*tasks)
+        await task
