@@ -8,7 +8,7 @@ from collections import Counter
 
 import httpx
 
-from harness.clients import PROBED, Answer, tokens
+from harness.clients import PROBED, Answer, greedy, tokens
 from harness.stages import until
 
 NEW_TOKENS = 6
@@ -34,9 +34,8 @@ class Agents:
             self._references[name] = await engine.turn(None, prompt, NEW_TOKENS, **fields)
 
     def body(self, name, stream, new_tokens=NEW_TOKENS):
-        sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
         fields = {"program_id": name, "stream": stream, "return_logprob": True}
-        return {"input_ids": self.prompts[name], "sampling_params": sampling} | fields | self._fields
+        return {"input_ids": self.prompts[name], "sampling_params": greedy(new_tokens)} | fields | self._fields
 
     async def ask(self, daemon, name, stream):
         try:

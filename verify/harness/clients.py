@@ -18,6 +18,11 @@ def tokens(count, seed=None):
     return [rng.randrange(100, 40000) for _ in range(count)]
 
 
+def greedy(new_tokens):
+    """Sampling parameters for a repeatable reply of exactly this length."""
+    return {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
+
+
 @dataclass
 class Answer:
     ids: list[int]
@@ -63,8 +68,7 @@ class Client(httpx.AsyncClient):
         return reply.json()
 
     async def turn(self, program, prompt, new_tokens=6, **fields):
-        sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
-        body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True} | fields
+        body = {"input_ids": prompt, "sampling_params": greedy(new_tokens), "return_logprob": True} | fields
         reply = await self.post("/generate", json=body, headers={"x-aginfer-program": program} if program else {})
         assert reply.status_code == 200, reply.text
         return Answer.of(reply.json()["meta_info"], reply.headers)

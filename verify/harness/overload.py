@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import json
 
-from harness.clients import tokens
+from harness.clients import greedy, tokens
 from harness.engines import HBM_TOKENS
 from harness.stages import until
 
@@ -45,8 +45,7 @@ async def busy(daemon, prompts=None):
     prompts, stopping = prompts or {"busy-a": tokens(8), "busy-b": tokens(8)}, asyncio.Event()
 
     async def decode(name, halfway):
-        sampling = {"temperature": 0, "max_new_tokens": _LONG_TURN_TOKENS, "ignore_eos": True}
-        body = {"input_ids": prompts[name], "sampling_params": sampling, "stream": True}
+        body = {"input_ids": prompts[name], "sampling_params": greedy(_LONG_TURN_TOKENS), "stream": True}
         async with daemon.stream("POST", "/generate", json=body, headers={"x-aginfer-program": name}) as reply:
             assert reply.status_code == 200, await reply.aread()
             async for line in reply.aiter_lines():
