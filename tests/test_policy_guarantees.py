@@ -72,7 +72,7 @@ class Scene:
 def test_overload_neither_collapses_nor_starves(seed):
     scene = Scene(seed, programs=100)
     ours, peer = scene.summary(), scene.summary("tuned-stock")
-    assert ours.output_tokens_per_s > 0.6 * peer.output_tokens_per_s
+    assert ours.output_tokens_per_s > 0.65 * peer.output_tokens_per_s
     assert ours.pace_p10 > 0 and ours.wait_max_s < 120 < peer.wait_max_s
 
 
