@@ -1,6 +1,7 @@
 """`aginfer plan` as a user runs it: from a config, and from a running daemon with its recording."""
 
 import asyncio
+import itertools
 import json
 import shlex
 import sys
@@ -87,10 +88,11 @@ async def stage_a_stock_server_is_planned_from_its_recording():
     path = scratch() / "traffic.jsonl"
     flags = "--engine-kind", "stock", "--cache-tokens", 8000, "--mode", "observe", "--record", path
     async with fake_engine() as engine, run_daemon(engine.url, *flags) as daemon:
-        reply = engine.generate
+        # The quickest replies are taken for prefill alone, so only longer ones show any decoding.
+        reply, delays_s = engine.generate, itertools.cycle((0.3, 0.3, 0.6))
 
         async def reply_slowly(request):
-            await asyncio.sleep(0.3)
+            await asyncio.sleep(next(delays_s))
             return await reply(request)
 
         async def converse(name):
