@@ -110,6 +110,19 @@ def test_the_cap_holds_again_once_the_old_engine_of_a_rolling_restart_has_gone(s
     assert all(new.read("abcdefghij"))
 
 
+@pytest.mark.parametrize("kind", [KIND, OTHER_MODEL])
+@pytest.mark.parametrize("order", ["abc", "bac", "bca"])
+def test_the_cap_holds_again_whichever_engine_outlives_the_others(start, folder, kind, order):
+    """As after a rollback. Each starts before any has a page, so no count shows them to one another."""
+    engines = {name: start(kind=KIND if name == "a" else kind) for name in order}
+    engines["a"].fill(range(10))
+    for name in "bc":
+        engines[name].fill([f"{name}{number}" for number in range(10)])
+        engines[name].store.close()
+        eventually(lambda: len(files(folder)) == 10)
+    assert all(engines["a"].read(range(10)))
+
+
 def test_the_store_stops_growing_where_it_would_take_the_space_to_be_left_free(start, folder, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=(10 - stored_pages(folder)) * FILE_BYTES))
     (rank := start(100, min_free_bytes=7 * FILE_BYTES)).fill(range(8))

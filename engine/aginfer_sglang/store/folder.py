@@ -1,7 +1,8 @@
 """The tier's folder: whose each file is, and whether that owner is alive.
 
 An owner is a rank of an engine. It holds a lock file for as long as it runs, and its id starts the name of all that it
-writes. Ranks that make the same KV, such as replicas, have ids that differ only in a seat number.
+writes. Ranks that make the same KV, such as replicas, have ids that differ only in a seat number. A newcomer adds its
+id to the others' lock files, so that they learn of it without listing a million pages.
 """
 
 import contextlib
@@ -18,6 +19,8 @@ from typing import NamedTuple
 _OURS = re.compile(r"[0-9a-f]{16}-([0-9a-f]{32}|[0-9a-f]{64}_.*)\.bin|\.([0-9a-f]{16}-)?[0-9a-f]{32}\.tmp")
 """Pages and drafts, also as releases that had no owners named them."""
 _LOCK = re.compile(r"\.([0-9a-f]{16})\.lock")
+_APPEND = os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW
+_GREETINGS_BYTES = 16 * 1024
 _FOR_OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 _log = logging.getLogger(__name__)
@@ -67,6 +70,7 @@ class Folder:
             # A rank that asks whether the seat is taken holds its lock for a moment too.
             seat += self.is_alive(owner_id(self._kind, seat))
         self.owner, self._lock, self._lock_status = owner_id(self._kind, seat), lock, os.fstat(lock)
+        os.lseek(lock, 0, os.SEEK_END)
 
     def release(self) -> None:
         lock, self._lock, self._lock_status = self._lock, None, None
@@ -83,6 +87,22 @@ class Folder:
         if lock is not None:
             os.close(lock)
         return lock is None
+
+    def greet_others(self) -> set[str]:
+        """Tell the live owners of us, and return them."""
+        with os.scandir(self.path) as entries:
+            owners = {owner_of(entry.name) for entry in entries if _LOCK.fullmatch(entry.name) and entry.is_file()}
+        living = set(filter(self.is_alive, owners - {self.owner}))
+        for owner in living:
+            # Another user's engine could not delete our pages anyway.
+            with contextlib.suppress(OSError), open(os.open(self._lock_path(owner), _APPEND), "a") as lock:
+                lock.write(self.owner)
+        return living
+
+    def take_greetings(self) -> set[str]:
+        """The owners that have greeted us since the last call. They may have ended already."""
+        unread = b"" if self._lock is None else os.read(self._lock, _GREETINGS_BYTES)
+        return {owner.decode() for owner in re.findall(b"[0-9a-f]{16}", unread)}
 
     def new_draft(self) -> Path:
         return self.path / f".{self.owner}-{uuid.uuid4().hex}.tmp"

@@ -1,7 +1,6 @@
 """Keeps one rank's files within its share of the cap. The least recently used go first, after any of dead owners."""
 
 import contextlib
-import functools
 import heapq
 import math
 import os
@@ -67,8 +66,8 @@ class Shelf:
 
     def take_stock(self) -> None:
         """With no write in flight."""
-        folder, share, is_alive = self._folder, self._share, functools.cache(self._folder.is_alive)
-        kept, adopted, living, own_bytes, all_bytes = [], set(), set(), 0, 0
+        folder, share = self._folder, self._share
+        kept, adopted, living, own_bytes, all_bytes = [], set(), folder.greet_others(), 0, 0
         for file in folder.files():
             owner = owner_of(file.name)
             all_bytes += file.size_bytes
@@ -77,9 +76,7 @@ class Shelf:
             if owner == folder.owner:
                 own_bytes += file.size_bytes
                 kept.append((file.name.endswith(".bin"), file))
-            elif share.adopts(file.name) and is_alive(owner):
-                living.add(owner)
-            elif share.adopts(file.name):
+            elif share.adopts(file.name) and owner not in living:
                 adopted.add(owner)
                 kept.append((False, file))
         runs = [sorted(kept[start : start + _SORTED_AT_ONCE]) for start in range(0, len(kept), _SORTED_AT_ONCE)]
@@ -93,6 +90,7 @@ class Shelf:
 
     def tidy(self) -> None:
         """Hand back the files of owners that have started since the count, and evict what it found over the cap."""
+        self._living |= self._folder.take_greetings()
         if returned := set(filter(self._folder.is_alive, self._adopted)):
             self._adopted -= returned
             self._living |= returned
