@@ -10,20 +10,20 @@ from statistics import mean
 
 import click
 
-from aginfer.bench.options import workload_options
-from aginfer.bench.score import score
-from aginfer.bench.summary import Summary
-from aginfer.bench.workload import Workload
-from aginfer.programs.model import Outcome
-from aginfer.programs.tracker import Tracker
+from aginfer.lab.bench.options import workload_options
+from aginfer.lab.bench.score import score
+from aginfer.lab.bench.summary import Summary
+from aginfer.lab.bench.workload import Workload
+from aginfer.lab.simulator.agents import Agents, Clients
+from aginfer.lab.simulator.clock import Clock
+from aginfer.lab.simulator.command import SYNTHETIC
+from aginfer.lab.simulator.engine import Engine
+from aginfer.lab.simulator.front import Front
+from aginfer.lab.simulator.request import Request
+from aginfer.lab.simulator.run import POLICIES, Setup, front_for, run
 from aginfer.proxy.directory import Directory
-from aginfer.simulator.agents import Agents, Clients
-from aginfer.simulator.clock import Clock
-from aginfer.simulator.command import SYNTHETIC
-from aginfer.simulator.engine import Engine
-from aginfer.simulator.front import Front
-from aginfer.simulator.request import Request
-from aginfer.simulator.run import POLICIES, Setup, front_for, run
+from aginfer.scheduler.model import Outcome
+from aginfer.scheduler.tracker import Tracker
 
 SYSTEM_PROMPT = b"All agents begin alike. " * 800
 """Traces keep each program's blocks apart, which would make telling programs apart too easy."""

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from aginfer.launch.engine import DEFAULT_MODEL
+from aginfer.cli.launch.engine import DEFAULT_MODEL
 from harness.engines import NO_DISK, own_engine
 from harness.round_trip import DOWN
 

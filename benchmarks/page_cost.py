@@ -15,14 +15,14 @@ from unittest.mock import Mock
 import msgspec
 from policy_pass import NOW, populate
 
-from aginfer.control.loop import ControlLoop
-from aginfer.page.feed import Feed, Query
-from aginfer.page.sampler import Sampler
-from aginfer.page.status import Status
-from aginfer.policy.policy import Policy
-from aginfer.policy.settings import PolicySettings
-from aginfer.policy.view import EngineView
-from aginfer.programs.classes import TrafficClass
+from aginfer.scheduler.classes import TrafficClass
+from aginfer.scheduler.loop import ControlLoop
+from aginfer.scheduler.policy import Policy
+from aginfer.scheduler.settings import PolicySettings
+from aginfer.scheduler.view import EngineView
+from aginfer.status.page.feed import Feed, Query
+from aginfer.status.page.sampler import Sampler
+from aginfer.status.page.status import Status
 from aginfer.telemetry.history import SPANS_S, History
 
 PROGRAMS = 10_000

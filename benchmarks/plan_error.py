@@ -14,20 +14,20 @@ from statistics import fmean
 import msgspec
 from msgspec.structs import replace
 
-from aginfer.bench.result import Result
-from aginfer.bench.workload import Workload
-from aginfer.plan.cards import find_card
-from aginfer.plan.costs import estimate_costs
-from aginfer.plan.demand import demand_of
-from aginfer.plan.errors import PlanError
-from aginfer.plan.memory import lay_out
-from aginfer.plan.model import Figures, model_of
-from aginfer.plan.trial import Arm, run_trial
-from aginfer.policy.settings import DEFAULT_TARGET_WAIT_S
+from aginfer.lab.bench.result import Result
+from aginfer.lab.bench.workload import Workload
+from aginfer.lab.plan.cards import find_card
+from aginfer.lab.plan.costs import estimate_costs
+from aginfer.lab.plan.demand import demand_of
+from aginfer.lab.plan.errors import PlanError
+from aginfer.lab.plan.memory import lay_out
+from aginfer.lab.plan.model import Figures, model_of
+from aginfer.lab.plan.trial import Arm, run_trial
+from aginfer.lab.simulator.run import POLICIES, Setup, run
+from aginfer.lab.traces.load import load_trace
+from aginfer.lab.traces.model import Trace, TraceError
 from aginfer.protocol import CODEC_BITS
-from aginfer.simulator.run import POLICIES, Setup, run
-from aginfer.traces.load import load_trace
-from aginfer.traces.model import Trace, TraceError
+from aginfer.scheduler.settings import DEFAULT_TARGET_WAIT_S
 
 RIG = {
     "model_type": "qwen2",

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import msgspec
 
-from aginfer.bench.summary import Summary
-from aginfer.simulator.report import Run, save_plot
+from aginfer.lab.bench.summary import Summary
+from aginfer.lab.simulator.report import Run, save_plot
 
 LINES = {
     "aginfer --kv-codec q6": ("sweep-q6.json", "aginfer"),

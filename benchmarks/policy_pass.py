@@ -9,14 +9,14 @@ import platform
 import sys
 import time
 
-from aginfer.bench.score import percentile
-from aginfer.policy.policy import Policy
-from aginfer.policy.settings import DEFAULT_TARGET_WAIT_S, PolicySettings
-from aginfer.policy.view import EngineView
-from aginfer.programs.model import Outcome
-from aginfer.programs.tracker import Tracker
+from aginfer.lab.bench.score import percentile
+from aginfer.lab.simulator.prompt import BlockPrompt
 from aginfer.protocol import PROTOCOL, EngineState, RankState, TierUsage, Unit
-from aginfer.simulator.prompt import BlockPrompt
+from aginfer.scheduler.model import Outcome
+from aginfer.scheduler.policy import Policy
+from aginfer.scheduler.settings import DEFAULT_TARGET_WAIT_S, PolicySettings
+from aginfer.scheduler.tracker import Tracker
+from aginfer.scheduler.view import EngineView
 
 SIZES = 256, 2560
 PASSES = 200

@@ -20,8 +20,8 @@ import psutil
 import uvloop
 from proxy_rig import STEPS_PER_S, WARM_BYTES, Connection, turn
 
-from aginfer.bench.score import percentile
-from aginfer.launch.host import raise_file_limit
+from aginfer.cli.launch.host import raise_file_limit
+from aginfer.lab.bench.score import percentile
 from harness.daemons import DaemonClient, run_daemon
 from harness.gateway import SMG, run_gateway
 from harness.processes import Process, free_port

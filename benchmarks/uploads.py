@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import zstandard
 
-from aginfer.launch.host import raise_file_limit
+from aginfer.cli.launch.host import raise_file_limit
 from harness.daemons import run_daemon
 from harness.fake_engine import CHAT, fake_engine
 from harness.wire import connection, head, read_reply

@@ -1,10 +1,10 @@
 import asyncio
 from types import SimpleNamespace
 
-from aginfer.page.feed import Feed, Query
-from aginfer.page.sampler import Sampler
-from aginfer.page.status import Status
-from aginfer.programs.classes import TrafficClass
+from aginfer.scheduler.classes import TrafficClass
+from aginfer.status.page.feed import Feed, Query
+from aginfer.status.page.sampler import Sampler
+from aginfer.status.page.status import Status
 from aginfer.telemetry.metrics import Metrics
 from policy_world import World
 

@@ -1,13 +1,13 @@
-from aginfer.control.loop import ControlLoop
-from aginfer.policy.policy import Policy
-from aginfer.policy.settings import PolicySettings
-from aginfer.policy.view import EngineView
-from aginfer.programs.classes import PLAIN_TERMS
-from aginfer.programs.model import Outcome
-from aginfer.programs.tracker import Tracker
+from aginfer.lab.simulator.clock import Clock
+from aginfer.lab.simulator.prompt import BlockPrompt
 from aginfer.protocol import PROTOCOL, EngineState, RankState, TierUsage, Unit, Work
-from aginfer.simulator.clock import Clock
-from aginfer.simulator.prompt import BlockPrompt
+from aginfer.scheduler.classes import PLAIN_TERMS
+from aginfer.scheduler.loop import ControlLoop
+from aginfer.scheduler.model import Outcome
+from aginfer.scheduler.policy import Policy
+from aginfer.scheduler.settings import PolicySettings
+from aginfer.scheduler.tracker import Tracker
+from aginfer.scheduler.view import EngineView
 
 HBM, DRAM = 10_000, 20_000
 TOKEN_S, PAIR_S = 2e-4, 1e-8

@@ -6,11 +6,11 @@ import stat
 
 import pytest
 
-from aginfer.admin.dump import make_dumps_private
 from aginfer.errors import DeploymentError
 from aginfer.proxy.recorder import Recorder, _append
+from aginfer.recording import LINE_START
+from aginfer.status.dump import make_dumps_private
 from aginfer.telemetry.metrics import Metrics
-from aginfer.traces.recorded import LINE_START
 from aginfer_sglang.store.folder import Folder
 from aginfer_sglang.store.shelf import Share
 from aginfer_sglang.store.store import Page, PageStore

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from aginfer.errors import DeploymentError
-from aginfer.programs.classes import TrafficClass
+from aginfer.scheduler.classes import TrafficClass
 
 VERSION = 1
 _MAX_FILE_BYTES = 1 << 20

@@ -2,7 +2,7 @@
 
 import random
 
-from aginfer.bench.prompts import WORDS
+from aginfer.lab.bench.prompts import WORDS
 from harness.clients import greedy
 
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses", "/generate")

@@ -6,8 +6,8 @@ import time
 
 import httpx
 
-from aginfer.outbound.queue import IntentQueue
-from aginfer.outbound.sender import Sender, Timing
+from aginfer.link.queue import IntentQueue
+from aginfer.link.sender import Sender, Timing
 from aginfer.protocol import Hint, Mark, Migration
 from aginfer.telemetry.metrics import Metrics
 from harness.clients import EngineClient

@@ -24,8 +24,8 @@ import yaml
 from aiohttp import web
 
 from aginfer.cli import main as cli
-from aginfer.doctor.memory import check_memory
-from aginfer.doctor.system import check_shared_memory
+from aginfer.cli.doctor.memory import check_memory
+from aginfer.cli.doctor.system import check_shared_memory
 from harness.clients import Client, tokens
 from harness.daemons import run_daemon, serving
 from harness.engines import shared_engine
@@ -229,7 +229,9 @@ async def stage_dockerfile_copies_enough_for_a_whole_wheel():
     with Process([sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", wheels, source]) as pip:
         assert pip.popen.wait(300) == 0
     (wheel,) = wheels.iterdir()
-    page = {f"aginfer/page/static/{file.name}" for file in (ROOT / "daemon/aginfer/page/static").iterdir()}
+    page = {
+        f"aginfer/status/page/static/{file.name}" for file in (ROOT / "daemon/aginfer/status/page/static").iterdir()
+    }
     assert page | {"aginfer_sglang/__init__.py"} <= set(zipfile.ZipFile(wheel).namelist())
 
 

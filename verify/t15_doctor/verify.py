@@ -11,7 +11,7 @@ from unittest import mock
 
 from aiohttp import web
 
-from aginfer.doctor.runtime import check_kernel
+from aginfer.cli.doctor.runtime import check_kernel
 from harness.daemons import serving
 from harness.engines import shared_engine
 from harness.fake_engine import fake_engine
@@ -21,7 +21,7 @@ from harness.stages import main
 COMPILE_FOR_A_GPU = """
 import triton
 from triton.backends.compiler import GPUTarget
-from aginfer.doctor.kernel import double
+from aginfer.cli.doctor.kernel import double
 
 types = {"source": "*fp32", "target": "*fp32", "size": "constexpr"}
 triton.compile(triton.compiler.ASTSource(double, types, {"size": 128}), GPUTarget("cuda", 90, 32))

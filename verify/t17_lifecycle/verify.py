@@ -26,7 +26,7 @@ from harness.wire import check_refusal, connection, head, read_reply
 
 WITH_A_BROKEN_POLICY = """
 from aginfer.cli import main
-from aginfer.policy.policy import Policy
+from aginfer.scheduler.policy import Policy
 
 decide = Policy.decide
 Policy.decide = lambda self, *rest: 1 / 0 if self.tracker.programs else decide(self, *rest)

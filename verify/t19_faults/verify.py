@@ -109,7 +109,7 @@ async def stage_a_restarted_daemon_keeps_programs_warm():
 
 async def stage_the_gate_opens_without_state():
     impatient = scratch()
-    (impatient / "sitecustomize.py").write_text("from aginfer.control import loop\nloop.STALE_AFTER_S = 3.0")
+    (impatient / "sitecustomize.py").write_text("from aginfer.link import loop\nloop.STALE_AFTER_S = 3.0")
     async with busy_stack(env={"PYTHONPATH": str(impatient)}) as (daemon, engine):
         sound = dict(engine.state)
         troubles = {

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from aginfer.doctor.memory import available_bytes
+from aginfer.cli.doctor.memory import available_bytes
 from aginfer_sglang.store.page_file import file_bytes
 from harness.clients import tokens
 from harness.daemons import stack

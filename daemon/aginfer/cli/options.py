@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import click
 
-from aginfer.launch.engine import DEFAULT_MODEL
+from aginfer.cli.launch.engine import DEFAULT_MODEL
 from aginfer.option_types import TARGET_WAIT, FiniteRange, secret
-from aginfer.policy.settings import DEFAULT_TARGET_WAIT_S
 from aginfer.protocol import CODECS, DEFAULT_THRESHOLDS, EXIT_CONFIG, SUPPORT_LEVELS
+from aginfer.scheduler.settings import DEFAULT_TARGET_WAIT_S
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -13,20 +13,20 @@ import structlog
 import uvloop
 from yarl import URL
 
-from aginfer.admin.dump import make_dumps_private
 from aginfer.classes_file import read_classes
+from aginfer.cli.daemon import run_daemon
+from aginfer.cli.doctor.checks import Plan, all_checks, preflight
+from aginfer.cli.doctor.network import check_engine
+from aginfer.cli.launch.engine import EngineOptions, engine_command, known_support
+from aginfer.cli.launch.host import raise_file_limit
+from aginfer.cli.launch.summary import summary
+from aginfer.cli.launch.supervisor import Child, supervise
 from aginfer.cli.options import PORT, ServiceCommand, daemon_options, engine_options, option, variable
-from aginfer.daemon import run_daemon
-from aginfer.doctor.checks import Plan, all_checks, preflight
-from aginfer.doctor.network import check_engine
 from aginfer.errors import DeploymentError
-from aginfer.launch.engine import EngineOptions, engine_command, known_support
-from aginfer.launch.host import raise_file_limit
-from aginfer.launch.summary import summary
-from aginfer.launch.supervisor import Child, supervise
 from aginfer.option_types import http_url, secret
 from aginfer.protocol import EXIT_CONFIG
 from aginfer.settings import Settings
+from aginfer.status.dump import make_dumps_private
 from aginfer.telemetry.logs import configure_logging
 
 log = structlog.get_logger()

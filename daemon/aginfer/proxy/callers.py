@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from starlette.exceptions import HTTPException
 
 from aginfer.classes_file import Classes
-from aginfer.programs.classes import TrafficClass
 from aginfer.proxy.headers import Headers
+from aginfer.scheduler.classes import TrafficClass
 
 NO_KEY = "none"
 _SHOWN_DIGITS = 12

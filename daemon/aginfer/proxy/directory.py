@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 from msgspec import Struct
 
-from aginfer.programs.model import Program
 from aginfer.proxy.callers import ANONYMOUS, NO_KEY, Caller
 from aginfer.proxy.fingerprint import Fingerprint
 from aginfer.proxy.identity import Identity, identify
@@ -15,6 +14,7 @@ from aginfer.proxy.prompt import history_bytes, preamble_bytes
 from aginfer.proxy.reply import Reply
 from aginfer.proxy.request import RequestFields, Wishes, read_turn
 from aginfer.proxy.values import read_scalar, read_value
+from aginfer.scheduler.model import Program
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,8 +2,8 @@
 
 from starlette.exceptions import HTTPException
 
-from aginfer.programs.model import Turn
 from aginfer.proxy.relay import ReplyCut
+from aginfer.scheduler.model import Turn
 
 
 def failure_of(turn: Turn, status: int | None, error: BaseException | None) -> str | None:

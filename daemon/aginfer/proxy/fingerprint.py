@@ -4,7 +4,7 @@ from array import array
 from bisect import bisect_left
 from zlib import crc32
 
-from aginfer.programs.model import landmarks
+from aginfer.scheduler.model import landmarks
 
 CHUNK_BYTES = 1024
 TOKEN_IDS = b"\xff,"

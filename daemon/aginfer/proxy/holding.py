@@ -5,9 +5,9 @@ from collections import Counter
 
 from starlette.exceptions import HTTPException
 
-from aginfer.control.loop import ControlLoop, Verdict
-from aginfer.programs.model import Turn
 from aginfer.proxy.errors import RETRY_SOON, SHUTTING_DOWN
+from aginfer.scheduler.loop import ControlLoop, Verdict
+from aginfer.scheduler.model import Turn
 
 _DISMISSALS = {"draining": SHUTTING_DOWN, "aborted": "an operator aborted the held requests"}
 

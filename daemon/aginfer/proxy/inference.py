@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
-from aginfer.programs.model import Program
 from aginfer.proxy.fingerprint import Fingerprint
+from aginfer.scheduler.model import Program
 
 _INFERRED = "auto-"
 _MAX_CANDIDATES = 256

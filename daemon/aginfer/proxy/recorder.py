@@ -14,11 +14,11 @@ import structlog
 
 from aginfer.errors import DeploymentError
 from aginfer.private import make_private, private_opener
-from aginfer.programs.model import Turn
 from aginfer.proxy.fingerprint import Fingerprint
 from aginfer.proxy.reply import Reply
+from aginfer.recording import LINE_START, VERSION, Line, starts_as_recorded
+from aginfer.scheduler.model import Turn
 from aginfer.telemetry.metrics import Metrics
-from aginfer.traces.recorded import LINE_START, VERSION, Line, starts_as_recorded
 
 log = structlog.get_logger()
 

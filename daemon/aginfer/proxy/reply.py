@@ -8,8 +8,8 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from aginfer.programs.model import Outcome
 from aginfer.proxy.skimmer import Skimmer
+from aginfer.scheduler.model import Outcome
 
 T = TypeVar("T")
 

@@ -13,10 +13,6 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from aginfer.classes_file import Classes
-from aginfer.control.loop import ControlLoop
-from aginfer.programs.classes import Terms, TrafficClass
-from aginfer.programs.model import Turn
-from aginfer.programs.tracker import TooManyPrograms
 from aginfer.protocol import PROGRAM_HEADER
 from aginfer.proxy.body import Uploads, plain_body
 from aginfer.proxy.callers import ANONYMOUS, Caller, Callers
@@ -31,6 +27,10 @@ from aginfer.proxy.recorder import Recorder
 from aginfer.proxy.relay import Progress, Relay, until_disconnect
 from aginfer.proxy.reply import Reply
 from aginfer.proxy.request import read_fields
+from aginfer.scheduler.classes import Terms, TrafficClass
+from aginfer.scheduler.loop import ControlLoop
+from aginfer.scheduler.model import Turn
+from aginfer.scheduler.tracker import TooManyPrograms
 from aginfer.settings import Settings
 from aginfer.telemetry.metrics import Metrics
 

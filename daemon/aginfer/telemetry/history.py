@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
-from aginfer.policy.gate import Obstacle
 from aginfer.protocol import Tier
+from aginfer.scheduler.gate import Obstacle
 
 SPANS_S = 300, 3600, 86_400
 SLOTS = 100

@@ -4,12 +4,12 @@ from typing import Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
 
-from aginfer.policy.gate import Admission, Grounds
-from aginfer.policy.policy import Policy
-from aginfer.policy.view import EngineView
-from aginfer.programs.classes import TrafficClass
-from aginfer.programs.model import Outcome, Turn
 from aginfer.protocol import ENDPOINTS, MigrateReply, Refusal
+from aginfer.scheduler.classes import TrafficClass
+from aginfer.scheduler.gate import Admission, Grounds
+from aginfer.scheduler.model import Outcome, Turn
+from aginfer.scheduler.policy import Policy
+from aginfer.scheduler.view import EngineView
 from aginfer.telemetry.history import History, Waits
 from aginfer.telemetry.prefill import prefill_s
 

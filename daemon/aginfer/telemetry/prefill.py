@@ -1,7 +1,7 @@
 """The GPU time of a prefill, as the operator is told it."""
 
-from aginfer.policy.costs import CostModel
-from aginfer.policy.view import EngineView
+from aginfer.scheduler.costs import CostModel
+from aginfer.scheduler.view import EngineView
 
 
 def prefill_s(costs: CostModel, view: EngineView | None, cached_tokens: int, tokens: int) -> float:

@@ -1,0 +1,214 @@
+"""Puts the daemon together, runs it, and ends it. It stores nothing, so any exit is safe."""
+
+import asyncio
+import contextlib
+import gc
+import os
+import signal
+import socket
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+
+import structlog
+import uvicorn
+from starlette.routing import Route
+
+from aginfer.classes_file import read_classes
+from aginfer.cli.launch.host import listen
+from aginfer.errors import DeploymentError
+from aginfer.link.best_source import BestSource
+from aginfer.link.client import control_client
+from aginfer.link.driver import Driver
+from aginfer.link.queue import IntentQueue
+from aginfer.link.reader import Source, StateReader
+from aginfer.link.sender import Sender
+from aginfer.link.stock_source import StockSource
+from aginfer.link.summary import log_summaries
+from aginfer.protocol import Thresholds
+from aginfer.proxy.app import App
+from aginfer.proxy.recorder import Recorder
+from aginfer.proxy.relay import Relay
+from aginfer.proxy.routes import Proxy
+from aginfer.proxy.server import ClientConnection
+from aginfer.proxy.upstream import Upstream
+from aginfer.scheduler.classes import TrafficClass
+from aginfer.scheduler.policy import Policy
+from aginfer.scheduler.settings import PolicySettings
+from aginfer.scheduler.tracker import Tracker
+from aginfer.settings import Settings
+from aginfer.status.dump import write_dump
+from aginfer.status.gauges import Gauges
+from aginfer.status.health import Health
+from aginfer.status.page.feed import Feed
+from aginfer.status.page.routes import page_routes
+from aginfer.status.page.sampler import Sampler
+from aginfer.status.page.status import Status
+from aginfer.status.routes import ControlRoutes
+from aginfer.telemetry.metrics import Metrics
+
+log = structlog.get_logger()
+
+_FUSE_INTERVAL_S = 0.25
+_FAULT_DRAIN_S = 2.0
+_LAST_WORDS_S = 1.0
+_STALL_S = 60
+"""A client that takes none of its reply for this long is dropped, or its turn would stay open for ever."""
+_KEEP_ALIVE_S = 75
+"""The time to send a request's head. Clients keep an idle connection for less, so they are the ones to close."""
+_ACCEPTS_AT_ONCE = 16
+"""libuv accepts one connection a descriptor in each round of the loop, and with many streams a round is long."""
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """The daemon takes signals itself, since held requests must be answered before the drain can end."""
+        yield
+
+
+def _tune_memory() -> None:
+    # Otherwise each full collection walks every imported module, while all the streams wait.
+    gc.freeze()
+    # glibc keeps freed memory up to twice the largest block that it has unmapped: see mallopt(3). Otherwise it returns
+    # each large body's buffers to the kernel, and the next body faults them in again.
+    bytes(16 << 20)
+
+
+async def run_daemon(settings: Settings) -> int:
+    """Returns the exit status, or raises DeploymentError."""
+    async with contextlib.aclosing(Upstream(settings.engine_url)) as upstream:
+        return await _Daemon(settings, upstream).run()
+
+
+class _Daemon:
+    def __init__(self, settings: Settings, upstream: Upstream) -> None:
+        self._settings = settings
+        try:
+            thresholds = Thresholds(settings.theta_lo, settings.theta_hi, settings.theta_crit)
+        except ValueError as error:
+            raise DeploymentError(str(error)) from None
+        metrics = Metrics()
+        self._client = control_client(settings)
+        tracker = Tracker(settings.program_idle_s, settings.max_programs, settings.target_wait_s)
+        self._queue = IntentQueue(settings.migrate_freshness_ms / 1000)
+        self._sender = Sender(self._queue, self._client, metrics, lambda: self._reader.wake())
+        policy = Policy(PolicySettings(settings.target_wait_s, settings.max_wait_s, thresholds), tracker)
+        self._driver = Driver(policy, self._queue, self._sender, metrics)
+        self._loop = self._driver.loop
+        self._reader: StateReader = StateReader(self._source(), self._client.base_url, metrics)
+        self._health = Health(settings, self._loop, self._queue, self._sender)
+        self._loop.mode = settings.mode
+        self._recorder = Recorder(settings.record, metrics) if settings.record else None
+        self._proxy = Proxy(settings, self._loop, Relay(upstream), metrics, self._recorder)
+        if settings.classes:
+            self._proxy.set_classes(read_classes(settings.classes))
+        metrics.registry.register(Gauges(self._loop, self._queue, self._sender, self._classes))
+        self._sampler = Sampler(self._loop, metrics.history)
+
+        control = ControlRoutes(settings.token, self._driver, self._reader, self._health, metrics, self._proxy.uploads)
+        status = Status(self._loop, self._reader, self._sender, metrics.history)
+        feed = Route("/aginfer/page", control.guard(Feed(self._loop, metrics.history, status, self._classes).serve))
+        config = uvicorn.Config(
+            App([*self._proxy.routes(), *control.routes(), feed, *page_routes()]),
+            http=ClientConnection,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            backlog=4096,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            # Left unset, a variable of uvicorn's could let any peer claim to be on loopback.
+            forwarded_allow_ips=["127.0.0.1", "::1"],
+        )
+        self._server = _Server(config)
+        self._stopping = asyncio.Event()
+        self._status = 0
+
+    def _classes(self) -> Iterable[TrafficClass]:
+        return self._proxy.classes.values()
+
+    def _on_contact(self) -> None:
+        self._driver.on_contact()
+        self._sampler.follow_engine()
+
+    def _source(self) -> Source:
+        stock = StockSource(self._client, self._loop.shadow, self._settings.cache_tokens)
+        if self._settings.engine_kind != "stock":
+            return BestSource(self._client, stock)
+        self._loop.support = self._loop.shadow.support
+        return stock
+
+    async def run(self) -> int:
+        listener = listen(self._settings.host, self._settings.port)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALL_S * 1000)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._stop, 0, self._settings.drain_s)
+        _tune_memory()
+        with self._recorder or contextlib.nullcontext():
+            await self._serve(listener)
+        return self._status
+
+    async def _serve(self, listener: socket.socket) -> None:
+        log.info("daemon_started", host=self._settings.host, port=self._settings.port, mode=self._settings.mode)
+        async with self._client:
+            reading = self._reader.run(self._loop, self._on_contact, partial(self._sender.count_failure, "state"))
+            jobs = [reading, self._driver.run(), self._sender.run(), self._fuse(), log_summaries(self._queue)]
+            jobs.append(self._sampler.run())
+            if self._settings.classes:
+                jobs.append(self._reload_classes(self._settings.classes))
+            if os.environ.get("NOTIFY_SOCKET"):
+                from aginfer.telemetry.systemd import notify_systemd
+
+                jobs.append(notify_systemd(self._stopping))
+            tasks = [asyncio.create_task(job) for job in jobs]
+            for task in tasks:
+                task.add_done_callback(self._on_task_done)
+            await self._server.serve([listener, *(listener.dup() for _ in range(_ACCEPTS_AT_ONCE - 1))])
+            if cut_off := self._server.server_state.tasks:
+                await asyncio.wait(cut_off, timeout=_LAST_WORDS_S)
+            for task in tasks:
+                task.cancel()
+            results = await asyncio.gather(*tasks, return_exceptions=True)
+        for result in results:
+            if isinstance(result, DeploymentError):
+                raise result
+
+    async def _reload_classes(self, path: Path) -> None:
+        asked = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, asked.set)
+        while await asked.wait():
+            asked.clear()
+            try:
+                classes = await asyncio.to_thread(read_classes, path)
+            except DeploymentError as error:
+                log.error("classes_not_reloaded", error=error.message, hint="the old classes stay")
+            else:
+                self._proxy.set_classes(classes)
+                log.info("classes_reloaded", classes=list(classes.by_name))
+
+    async def _fuse(self) -> None:
+        while not self._health.failure_is_sustained:
+            await asyncio.sleep(_FUSE_INTERVAL_S)
+        counters = self._health.report()
+        log.critical("sglang_sustained_unreachable", **counters)
+        write_dump(self._settings, counters, self._queue, self._sender)
+
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
+        """No background task may end while the daemon serves."""
+        if task.cancelled():
+            return
+        if (error := task.exception()) and not isinstance(error, DeploymentError):
+            log.critical("background_task_crashed", exc_info=error)
+        self._stop(1, min(_FAULT_DRAIN_S, self._settings.drain_s))
+
+    def _stop(self, status: int, drain_s: float) -> None:
+        if self._server.should_exit:
+            return
+        log.info("daemon_stopping", drain_s=drain_s)
+        self._status = status
+        self._stopping.set()
+        self._proxy.holding.drain()
+        self._server.config.timeout_graceful_shutdown = drain_s  # type: ignore[assignment]
+        self._server.should_exit = True

@@ -1,0 +1,72 @@
+"""The command line and environment that start patched SGLang."""
+
+import os
+import sys
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from aginfer import levels
+from aginfer.cli.launch import gpu as gpus
+from aginfer.cli.launch import host
+from aginfer.errors import DeploymentError
+from aginfer.protocol import CODEC_VARIABLE, WEAR_VARIABLE, Support, SupportLevel
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_CPU_DISK_GB = 2.0
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    model: str
+    host: str
+    port: int
+    notify_url: str
+    device: str
+    disk_gb: float | None
+    disk_dir: Path | None
+    disk_write_gb_per_day: float | None
+    kv_codec: str
+    require_level: SupportLevel | None
+    sglang_flags: tuple[str, ...]
+
+
+def known_support() -> Support:
+    """The most that an engine can have here, whatever its model and flags."""
+    return levels.lowest([levels.of_version(metadata.version("sglang")), levels.of_variables()])
+
+
+def engine_command(options: EngineOptions) -> tuple[list[str], dict[str, str]]:
+    why_cpu = gpus.why_none_is_listed() if options.device == "auto" else None
+    gpu = options.device != "cpu" and not why_cpu
+    if not host.has_sglang():
+        raise DeploymentError(f"SGLang is not installed. Install it with:\n\n    {host.install_command(gpu=gpu)}\n")
+    if options.device == "gpu" and (fault := gpus.fault()):
+        raise DeploymentError(f"the engine needs a GPU, and {fault}\nFix: {gpus.FIX}")
+    if why_cpu:
+        print(f"aginfer: serving on the CPU, since {why_cpu}", file=sys.stderr, flush=True)
+    env = os.environ | {"AGINFER_NOTIFY_URL": options.notify_url, "PATH": host.search_path()}
+    env[CODEC_VARIABLE] = options.kv_codec
+    # How often SGLang looks whether the client of an unstreamed request has left. Its own default is 4 s.
+    env.setdefault("SGLANG_REQUEST_STATE_WAIT_TIMEOUT", "1")
+    if not gpu:
+        env["SGLANG_PLATFORM"] = "aginfer_cpu"
+        # The engine shares its cores with the daemon and the clients, and a spinning thread starves its own peer.
+        env.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    if options.require_level:
+        env[levels.REQUIRED_LEVEL_VARIABLE] = options.require_level
+    if cause := levels.shortfall(known_support(), options.require_level):
+        raise DeploymentError(cause)
+    flags = ["--host", options.host, "--port", str(options.port), "--enable-cache-report"]
+
+    disk_gb = options.disk_gb if options.disk_gb is not None else 0 if gpu else _CPU_DISK_GB
+    if disk_gb and (missing := host.missing_for_disk_tier()):
+        print(f"aginfer: serving two tiers, since the disk tier needs {' and '.join(missing)}", file=sys.stderr)
+    elif disk_gb:
+        cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        env["SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"] = str(options.disk_dir or cache_home / "aginfer" / "kv")
+        env["SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE"] = str(int(disk_gb * 1e9))
+        env["AGINFER_DISK_TIER"] = "1"
+        if options.disk_write_gb_per_day is not None:
+            env[WEAR_VARIABLE] = str(options.disk_write_gb_per_day)
+    return [sys.executable, "-m", "aginfer_sglang", options.model, *flags, *options.sglang_flags], env

@@ -1,1 +1,0 @@
-"""The control loop, and its reading of the engine."""

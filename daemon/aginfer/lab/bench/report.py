@@ -1,0 +1,115 @@
+"""The progress bar and the tables. Text from users and servers goes in `Text`, so that rich reads no markup in it."""
+
+import asyncio
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Table
+from rich.text import Text
+
+from aginfer.lab.bench.replay import Replay
+from aginfer.lab.bench.result import Result
+from aginfer.lab.bench.settings import Window
+from aginfer.lab.bench.summary import Summary
+
+REFRESH_S = 0.5
+CAUSES_SHOWN = 5
+
+
+async def show_progress(console: Console, replay: Replay, window: Window) -> None:
+    """Runs until cancelled."""
+    columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[counts]}")
+    with Progress(*columns, console=console, auto_refresh=False, transient=True) as progress:
+        bar = progress.add_task("", total=window.end_s, counts="")
+        while True:
+            now_s = replay.now_s()
+            waiting = sum(record.first_token_s is None and record.done_s is None for record in replay.records)
+            ended = sum(record.done_s is not None for record in replay.records)
+            failed = sum(record.error is not None for record in replay.records)
+            progress.update(
+                bar,
+                completed=now_s,
+                description="Warming up" if now_s < window.start_s else "Measuring",
+                counts=f"{now_s:.0f}/{window.end_s:.0f} s, {ended - failed} turns, {waiting} waiting, {failed} failed",
+                refresh=True,
+            )
+            await asyncio.sleep(REFRESH_S)
+
+
+def print_result(console: Console, result: Result) -> None:
+    load = "open loop" if result.workload.loop == "open" else f"{result.settings.programs} programs"
+    parts = result.label, f"Workload: {result.workload.source}, {load}", f"Model: {result.model}", result.hardware
+    console.print(Text("\n".join(part for part in parts if part), "bold"))
+    summary = result.summary
+    console.print(summary_table(summary))
+    if summary.slowdown:
+        console.print(slowdown_table(summary))
+    print_breakdowns(console, summary)
+    if not summary.turns:
+        console.print("No turn finished in the window. Lower the load, or raise --window-s.")
+    elif summary.hit_rate is None:
+        console.print("The server reported no cached tokens. SGLang does with --enable-cache-report.")
+    for cause, count in list(summary.failures.items())[:CAUSES_SHOWN]:
+        console.print(Text(f"{count} failed: {cause}", "red"))
+    if len(summary.failures) > CAUSES_SHOWN:
+        console.print(f"The JSON result lists all {len(summary.failures)} causes.")
+
+
+def summary_table(summary: Summary) -> Table:
+    table = Table(f"In {summary.window_s:.4g} s", "Value", box=box.SIMPLE)
+    table.columns[1].justify = "right"
+    for row in (
+        ("Output tokens a second", f"{summary.output_tokens_per_s:,.1f}"),
+        ("New prompt tokens a second", f"{summary.new_prompt_tokens_per_s or 0:,.0f}"),
+        ("Turns a minute", f"{summary.turns_per_min:,.1f}"),
+        ("Pace, mean", _ratio(summary.pace_mean)),
+        ("Pace, p10", _ratio(summary.pace_p10)),
+        ("Hit rate", "-" if summary.hit_rate is None else f"{summary.hit_rate:.1%}"),
+        ("Wait p50", _seconds(summary.wait_p50_s)),
+        ("Wait p90", _seconds(summary.wait_p90_s)),
+        ("Longest wait", _seconds(summary.wait_max_s)),
+        ("Waits over 60 s", str(summary.waits_over_60_s)),
+        ("Still waiting at the end", str(summary.still_waiting)),
+        ("Longest turn", _seconds(summary.turn_max_s)),
+        ("Longest stall", _seconds(summary.stall_max_s)),
+        ("Failed requests", str(summary.failed_requests)),
+    ):
+        table.add_row(*row)
+    return table
+
+
+def slowdown_table(summary: Summary) -> Table:
+    table = Table("Slowdown", box=box.SIMPLE)
+    for heading in ("Context, tokens", "Programs", "p50", "p95", "Worst"):
+        table.add_column(heading, justify="right")
+    names = "Smallest quarter", "Second", "Third", "Largest quarter", "All"
+    for name, group in zip(names, [*summary.slowdown_by_quartile, summary.slowdown], strict=True):
+        if group:
+            context = f"{group.min_context_tokens:,} to {group.max_context_tokens:,}"
+            ratios = (f"{ratio:,.1f}x" for ratio in (group.p50, group.p95, group.worst))
+            table.add_row(name, context, str(group.programs), *ratios)
+    return table
+
+
+def print_breakdowns(console: Console, summary: Summary, title: str = "") -> None:
+    if summary.groups:
+        table = Table(title or "Group", box=box.SIMPLE, pad_edge=False)
+        for heading in ("Tokens\na sec", "GPU\nshare", "Pace\np10", "Wait\np50", "Wait\np90", "Longest\nwait"):
+            table.add_column(heading, justify="right")
+        for group in summary.groups:
+            own = group.summary
+            ratios, waits = (group.gpu_share, own.pace_p10), (own.wait_p50_s, own.wait_p90_s, own.wait_max_s)
+            rate = f"{own.output_tokens_per_s:,.0f}"
+            table.add_row(Text(group.group), rate, *map(_ratio, ratios), *map(_seconds, waits))
+        console.print(table)
+    if rates := summary.output_tokens_per_s_by_interval:
+        console.print(Text(f"{title} Tokens a second by interval: {' '.join(f'{r:.0f}' for r in rates)}".strip()))
+
+
+def _ratio(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}"
+
+
+def _seconds(value_s: float | None) -> str:
+    return "-" if value_s is None else f"{value_s:,.2f} s"

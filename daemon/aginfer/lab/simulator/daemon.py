@@ -1,0 +1,74 @@
+"""The daemon's own control loop, with its proxy, state reader and sender in virtual time."""
+
+from collections.abc import Collection
+from functools import partial
+from typing import Literal
+
+from aginfer.lab.simulator.clock import Clock
+from aginfer.lab.simulator.engine import Engine
+from aginfer.lab.simulator.front import Front
+from aginfer.lab.simulator.request import Request
+from aginfer.scheduler.gate import Admission
+from aginfer.scheduler.loop import READ_INTERVAL_S, ControlLoop
+from aginfer.scheduler.model import Outcome, Turn
+from aginfer.scheduler.policy import Decisions, Policy
+from aginfer.scheduler.view import EngineView
+
+Lever = Literal["gate", "hints", "migrations", "pacing"]
+
+
+class Daemon(Front):
+    def __init__(self, clock: Clock, engine: Engine, policy: Policy, delay_s: float, off: Collection[Lever]) -> None:
+        super().__init__(engine)
+        self._clock = clock
+        self._delay_s = delay_s
+        self._off = off
+        self._turns: dict[Request, Turn] = {}
+        self.loop = ControlLoop(policy, clock, self)
+        self._ask_for_state()
+
+    def send(self, request: Request) -> None:
+        loop = self.loop
+        self._turns[request] = turn = loop.tracker.arrive(
+            request.program, request.prompt, self._clock.now, request.terms
+        )
+        turn.program.parent, request.owner = request.parent, turn.context.owner
+        if request.is_streamed:
+            request.on_first_token = partial(loop.first_token, turn)
+        request.before_done(partial(self._finish, request))
+        if "gate" in self._off:
+            loop.tracker.admit(turn, turn.repeated_tokens, self._clock.now)
+            self._engine.submit(request)
+        else:
+            loop.submit(turn, lambda _: self._engine.submit(request))
+
+    def leave(self, request: Request) -> None:
+        super().leave(request)
+        self.loop.finish(self._turns.pop(request), None)
+
+    def _finish(self, request: Request) -> None:
+        record = request.record
+        outcome = Outcome(request.stop, request.tool, record.prompt_tokens, record.output_tokens, record.cached_tokens)
+        self.loop.finish(self._turns.pop(request), outcome)
+
+    def on_admission(self, admission: Admission) -> None:
+        pass
+
+    def on_pass(self, decisions: Decisions, view: EngineView | None, took_s: float) -> None:
+        if decisions.marks or decisions.migrations or decisions.hints:
+            self._clock.call_later(self._delay_s, lambda: self._engine.between_steps(partial(self._apply, decisions)))
+
+    def _apply(self, decisions: Decisions) -> None:
+        plugin = self._engine.plugin
+        if "hints" not in self._off:
+            plugin.put_marks(decisions.marks)
+            plugin.put_hints(decisions.hints)
+        if "migrations" not in self._off:
+            plugin.migrate(decisions.migrations)
+
+    def _ask_for_state(self) -> None:
+        self._engine.between_steps(partial(self._read_state, self._clock.now))
+
+    def _read_state(self, asked_at: float) -> None:
+        self._clock.call_later(self._delay_s, partial(self.loop.on_view, EngineView(self._engine.state(), asked_at)))
+        self._clock.call_later(READ_INTERVAL_S, self._ask_for_state)

@@ -1,0 +1,63 @@
+"""The sizes and costs of the engine that is modelled."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from aginfer.lab.bench.costs import IdleCosts
+from aginfer.protocol import CODEC_BITS
+
+PAGE_TOKENS = 64
+
+
+class Hardware(Struct, frozen=True, kw_only=True):
+    """The defaults are SGLang 1.0.1 with Triton attention on an H200, serving the shape of Qwen2.5-7B."""
+
+    hbm_tokens: int = 250_000
+    dram_tokens: int = 500_000
+    disk_tokens: int = 0
+    kv_bytes_per_token: int = 56 * 1024
+    host_gain: float = 1.0
+    """How many times smaller a codec makes KV in DRAM and on disk. The sizes and costs here already allow for it."""
+    disk_write_gb_per_day: float | None = None
+    chunk_tokens: int = 8192
+    prefill_base_s: float = 0.02
+    prefill_token_s: float = 2.05e-5
+    prefill_square_s: float = 1.54e-9
+    prefill_context_s: float = 0.7e-6
+    tokenize_token_s: float = 1.5e-6
+    decode_base_s: float = 0.0055
+    decode_context_s: float = 1.9e-8
+    copy_token_s: float = 1.2e-6
+    disk_read_token_s: float = 2.6e-5
+    disk_write_token_s: float = 3.8e-5
+    control_delay_s: float = 0.005
+
+    @property
+    def host_bytes_per_token(self) -> float:
+        return self.kv_bytes_per_token / self.host_gain
+
+    def coded(self, codec: str, kv_bits: int = 16, value_tile: int = 128) -> "Hardware":
+        """The same bytes of DRAM and disk under --kv-codec, with transfers quicker by as much."""
+        # A page of 64 tokens has two bounds for each key channel, and for each token's tile of value channels.
+        gain = max(1.0, kv_bits / (CODEC_BITS.get(codec, kv_bits) + kv_bits * (1 / PAGE_TOKENS + 1 / value_tile)))
+        sizes = {name: round(getattr(self, name) * gain) for name in ("dram_tokens", "disk_tokens")}
+        names = "copy_token_s", "disk_read_token_s", "disk_write_token_s"
+        return replace(self, host_gain=gain, **sizes, **{name: getattr(self, name) / gain for name in names})
+
+    def in_fp8(self, gain: float = 2.0) -> "Hardware":
+        """The same bytes of memory, with KV that is smaller by `gain` on the GPU too."""
+        sizes = {name: round(getattr(self, name) * gain) for name in ("hbm_tokens", "dram_tokens")}
+        return replace(
+            self, **sizes, decode_context_s=self.decode_context_s / gain, copy_token_s=self.copy_token_s / gain
+        )
+
+    @property
+    def idle_costs(self) -> IdleCosts:
+        return IdleCosts(
+            prefill_base_s=self.prefill_base_s,
+            prefill_token_s=self.prefill_token_s,
+            prefill_square_s=self.prefill_square_s,
+            prefill_context_s=self.prefill_context_s + self.tokenize_token_s,
+            decode_base_s=self.decode_base_s,
+            decode_context_s=self.decode_context_s,
+        )

@@ -1,0 +1,100 @@
+"""One simulated run of one policy."""
+
+from dataclasses import dataclass, field, replace
+
+from msgspec import structs
+
+from aginfer.lab.bench.records import TurnRecord
+from aginfer.lab.bench.score import score_run
+from aginfer.lab.bench.settings import Window
+from aginfer.lab.bench.summary import Summary
+from aginfer.lab.bench.workload import Workload
+from aginfer.lab.simulator.agents import Agents, Clients
+from aginfer.lab.simulator.clock import Clock
+from aginfer.lab.simulator.daemon import Daemon, Lever
+from aginfer.lab.simulator.engine import Engine, EngineFlags
+from aginfer.lab.simulator.front import Front
+from aginfer.lab.simulator.gated import Gated
+from aginfer.lab.simulator.hardware import Hardware
+from aginfer.lab.simulator.oracle import Oracle, OracleTracker
+from aginfer.lab.simulator.peers import MoriStyle, ThunderStyle
+from aginfer.scheduler.policy import Policy
+from aginfer.scheduler.settings import PolicySettings
+from aginfer.scheduler.shadow import CacheSize
+from aginfer.scheduler.tracker import Tracker
+
+_PATCHED = EngineFlags(paced=True)
+POLICIES = {
+    "aginfer": _PATCHED,
+    "gated": EngineFlags(),
+    "stock": EngineFlags(write_back=False),
+    "write-back": EngineFlags(),
+    "tuned-stock": EngineFlags(order="shortest-prefill-first"),
+    "aged-stock": EngineFlags(order="shortest-prefill-first"),
+    "hrrn": EngineFlags(order="hrrn"),
+    "thunder-style": EngineFlags(),
+    "mori-style": EngineFlags(),
+    "oracle": _PATCHED,
+    "unlimited": EngineFlags(never_evicts=True),
+}
+_IDLE_EXPIRY_S = 3600.0
+_MAX_PROGRAMS = 10_000
+_MORI_FILL = 0.9
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    hardware: Hardware = field(default_factory=Hardware)
+    policy_settings: PolicySettings = field(default_factory=PolicySettings)
+    levers_off: tuple[Lever, ...] = ()
+    clients: Clients = field(default_factory=Clients)
+    aging_factor: float = 0.15
+
+
+def run(policy: str, workload: Workload, setup: Setup) -> Summary:
+    (records, written_bytes), window = _replay(policy, workload, setup), workload.settings.window
+    written_gb_per_day = written_bytes / 1e9 / (window.end_s - window.start_s) * 86_400
+    ends_s = [record.done_s for record in records if record.done_s is not None]
+    # As in the benchmark, a trace that runs out ends the window with its last reply.
+    if workload.open_loop and len(ends_s) == len(workload.programs) and max(ends_s) > window.start_s:
+        window = Window(window.start_s, max(ends_s))
+    summary = score_run(records, workload.settings, window, setup.hardware.idle_costs)
+    return structs.replace(summary, disk_written_gb_per_day=written_gb_per_day if setup.hardware.disk_tokens else None)
+
+
+def replay(policy: str, workload: Workload, setup: Setup) -> list[TurnRecord]:
+    return _replay(policy, workload, setup)[0]
+
+
+def _replay(policy: str, workload: Workload, setup: Setup) -> tuple[list[TurnRecord], float]:
+    """Also gives the bytes written to disk within the window."""
+    clock, flags = Clock(), POLICIES[policy]
+    if policy == "aged-stock":
+        flags = replace(flags, aging_factor=setup.aging_factor)
+    if "pacing" in setup.levers_off:
+        flags = replace(flags, paced=False)
+    engine, window = Engine(clock, setup.hardware, flags), workload.settings.window
+    agents = Agents(clock, front_for(policy, clock, engine, setup), workload, setup.clients)
+    clock.run_until(window.start_s)
+    before_bytes = engine.disk.written_bytes
+    clock.run_until(window.end_s)
+    return agents.records, engine.disk.written_bytes - before_bytes
+
+
+def front_for(policy: str, clock: Clock, engine: Engine, setup: Setup) -> Front:
+    hardware, settings = setup.hardware, setup.policy_settings
+    limits, rest = (_IDLE_EXPIRY_S, _MAX_PROGRAMS, settings.target_wait_s), (hardware.control_delay_s, setup.levers_off)
+    match policy:
+        case "aginfer":
+            return Daemon(clock, engine, Policy(settings, Tracker(*limits)), *rest)
+        case "gated":
+            size = CacheSize(hardware.hbm_tokens, hardware.dram_tokens)
+            return Gated(clock, engine, Policy(settings, Tracker(*limits)), size)
+        case "oracle":
+            return Oracle(clock, engine, Policy(settings, OracleTracker(*limits)), *rest)
+        case "thunder-style":
+            return ThunderStyle(clock, engine, hardware.hbm_tokens)
+        case "mori-style":
+            return MoriStyle(clock, engine, (hardware.hbm_tokens + hardware.dram_tokens) * _MORI_FILL)
+        case _:
+            return Front(engine)

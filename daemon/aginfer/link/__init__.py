@@ -1,0 +1,1 @@
+"""The link to the engine: reading its state, and the outbound queue."""

@@ -1,0 +1,114 @@
+"""The one task that sends intents to the engine, a request at a time."""
+
+import asyncio
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import httpx
+import msgspec
+import structlog
+
+from aginfer.link.queue import Batch, IntentQueue
+from aginfer.protocol import ENDPOINTS, HintsRequest, MarksRequest, MigrateReply, MigrateRequest
+from aginfer.telemetry.metrics import Metrics
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Timing:
+    count_silence_every_s: float = 3.0
+    give_up_after_s: float = 30.0
+    first_back_off_s: float = 0.05
+    longest_back_off_s: float = 2.0
+
+
+class Sender:
+    def __init__(
+        self,
+        queue: IntentQueue,
+        client: httpx.AsyncClient,
+        metrics: Metrics,
+        on_migrated: Callable[[], None],
+        timing: Timing = Timing(),
+    ) -> None:
+        self._queue = queue
+        self._client = client
+        self._metrics = metrics
+        self._on_migrated = on_migrated
+        self._timing = timing
+        self._wake = asyncio.Event()
+        self._batch_ids = itertools.count(1)
+        self.consecutive_failures = 0
+        self.recent_errors: deque[dict[str, object]] = deque(maxlen=20)
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def count_failure(self, endpoint: str, error: str) -> None:
+        self.consecutive_failures += 1
+        self._metrics.outbound_failures.labels(endpoint).inc()
+        self.recent_errors.append({"time": time.time(), "endpoint": endpoint, "error": error})
+        if self.consecutive_failures.bit_count() == 1:
+            log.warning("outbound_failed", endpoint=endpoint, error=error, consecutive=self.consecutive_failures)
+
+    async def run(self) -> None:
+        back_off_s = 0.0
+        while True:
+            if not self._queue:
+                self._wake.clear()
+                await self._wake.wait()
+            delivered = True
+            for endpoint in ENDPOINTS:
+                if batch := self._queue.take(endpoint, time.monotonic()):
+                    delivered &= await self._deliver(batch)
+            longer_s = min(back_off_s * 2 or self._timing.first_back_off_s, self._timing.longest_back_off_s)
+            back_off_s = 0.0 if delivered else longer_s
+            await asyncio.sleep(back_off_s)
+
+    async def _deliver(self, batch: Batch) -> bool:
+        request = asyncio.create_task(self._send(batch))
+        silences = round(self._timing.give_up_after_s / self._timing.count_silence_every_s)
+        try:
+            for _ in range(silences):
+                await asyncio.wait([request], timeout=self._timing.count_silence_every_s)
+                error = request.result() if request.done() else "no answer"
+                if error is None:
+                    self.consecutive_failures = 0
+                    self._queue.delivered()
+                    return True
+                self.count_failure(batch.endpoint, error)
+                if request.done():
+                    break
+        finally:
+            request.cancel()
+            await asyncio.wait([request])
+        self._queue.failed(batch)
+        return False
+
+    async def _send(self, batch: Batch) -> str | None:
+        """Returns what went wrong, if anything did."""
+        method, body = "PUT", batch.orders[0]
+        if batch.endpoint == "migrate":
+            method, body = "POST", MigrateRequest(f"batch-{next(self._batch_ids)}", batch.epoch, batch.orders)
+        elif batch.endpoint == "hints":
+            body = HintsRequest(batch.orders)
+        elif batch.endpoint == "program_paused":
+            body = MarksRequest(batch.orders)
+        self._metrics.outbound_requests.labels(batch.endpoint).inc()
+        try:
+            reply = await self._client.request(method, f"/aginfer/{batch.endpoint}", content=msgspec.json.encode(body))
+        except httpx.HTTPError as error:
+            return repr(error)
+        if not reply.is_success:
+            return f"HTTP {reply.status_code}"
+        if batch.endpoint == "migrate":
+            try:
+                self._metrics.count_migrations(msgspec.json.decode(reply.content, type=MigrateReply))
+            except msgspec.DecodeError as error:
+                log.warning("migrate_reply_unreadable", error=str(error))
+            self._on_migrated()
+        return None

@@ -1,1 +1,0 @@
-"""Delivery of decisions to the engine."""

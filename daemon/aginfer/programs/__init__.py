@@ -1,1 +1,0 @@
-"""What the daemon knows of programs and their turns, from the traffic. No I/O and no clock."""

@@ -1,0 +1,59 @@
+"""Which of its program's contexts a prompt continues, and which of them is the main one."""
+
+from aginfer.scheduler.model import Context, Program, Prompt, Turn
+
+_SHORTEST_TOKENS = 256
+"""Prompts are compared in blocks of about this size, so a shorter context cannot be told from another."""
+_MOST_SIDE_CONTEXTS = 3
+
+
+def continued(program: Program, prompt: Prompt, scale: float) -> tuple[Context | None, int]:
+    """The context of which the prompt repeats the most, if that is half of it or more, and the tokens repeated."""
+    best, most = None, 0
+    for context in program.contexts:
+        if context.prompt:
+            repeated = round(scale * prompt.repeats(context.prompt))
+        else:
+            # One adopted from the engine has no prompt on record, and is taken to continue.
+            repeated = min(round(scale * prompt.tokens), context.tokens)
+        if repeated > most and 2 * repeated >= context.tokens:
+            best, most = context, repeated
+    main = program.main
+    if best is None and main.tokens < _SHORTEST_TOKENS and all(t.prompt_tokens < _SHORTEST_TOKENS for t in main.turns):
+        return main, 0
+    return best, most
+
+
+def note_served(turn: Turn, tokens: int) -> None:
+    """Call it before the context takes the turn's prompt."""
+    context, program = turn.context, turn.program
+    main, is_new = program.main, not context.tokens
+    if context is main:
+        program.rewrites = 0
+        return
+    # The main context was served as this turn ran, or is running: the two go on side by side.
+    if main.turns or main.served_at > turn.arrived_at:
+        takes_over = tokens > max([main.tokens, *(other.prompt_tokens for other in main.turns)])
+    elif is_new:
+        takes_over = 2 * tokens >= main.tokens
+        # A prompt that dwarfs the main one shows that to have been a side call.
+        program.rewrites += takes_over and tokens <= 2 * main.tokens
+    else:
+        takes_over = context.served_at > main.served_at
+        program.rewrites = 0
+    if takes_over:
+        program.contexts.remove(context)
+        program.contexts.insert(0, context)
+        main.pause = main.pause and "superseded"
+
+
+def note_hit(turn: Turn, reported_tokens: int | None) -> None:
+    """An engine that reports no cached tokens may only have been told not to, so that tells nothing."""
+    if reported_tokens and turn.cached_tokens >= _SHORTEST_TOKENS:
+        turn.context.hit_shares = turn.context.hit_shares[1], reported_tokens / turn.cached_tokens
+
+
+def surplus(program: Program) -> list[Context]:
+    """The idle side contexts that have nothing, or are too many."""
+    idle = sorted((side for side in program.contexts[1:] if not side.turns), key=lambda side: -side.idle_since)
+    return [side for side in idle if not side.tokens] + [side for side in idle if side.tokens][_MOST_SIDE_CONTEXTS:]

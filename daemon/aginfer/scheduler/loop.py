@@ -1,0 +1,149 @@
+"""The control loop: on any event, decide, then act. It does no I/O, so the simulator runs it too."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Literal, Protocol
+
+from aginfer.protocol import Support
+from aginfer.scheduler.gate import Admission
+from aginfer.scheduler.load import Load
+from aginfer.scheduler.model import Outcome, Turn
+from aginfer.scheduler.policy import Decisions, Policy
+from aginfer.scheduler.shadow import ShadowCache
+from aginfer.scheduler.view import EngineView
+from aginfer.settings import Mode
+
+Verdict = Literal["admitted", "draining", "aborted"]
+
+READ_INTERVAL_S = 0.25
+STALE_AFTER_S = 15.0
+"""The engine answers between scheduler steps, and a step of a long prefill can take seconds."""
+_LONGEST_SLEEP_S = 0.5
+_REST_FACTOR = 9
+"""The loop rests this many times as long as a pass took, so that relaying keeps nine tenths of the core."""
+
+
+class Clock(Protocol):
+    def time(self) -> float: ...
+
+    def call_later(self, delay_s: float, action: Callable[[], object], /) -> object: ...
+
+
+class Effects(Protocol):
+    """Where the loop's decisions go, but for each turn's verdict."""
+
+    def on_pass(self, decisions: Decisions, view: EngineView | None, took_s: float) -> None: ...
+
+    def on_admission(self, admission: Admission) -> None: ...
+
+
+class ControlLoop:
+    def __init__(self, policy: Policy, clock: Clock, effects: Effects) -> None:
+        self._clock = clock
+        self._effects = effects
+        self._view: EngineView | None = None
+        self._is_in_contact = False
+        self._waiters: dict[Turn, Callable[[Verdict], None]] = {}
+        self._next_pass_at, self._rests_until = math.inf, -math.inf
+        self.policy = policy
+        self.tracker = policy.tracker
+        self.mode: Mode = "active"
+        self.support = Support()
+        """As of the latest view."""
+        self.shadow = ShadowCache(policy.tracker)
+        """Where the views come from, if the engine is only gated."""
+
+    def wake(self, delay_s: float = 0.0) -> None:
+        """Each pass sets the next, so the first call starts the loop."""
+        now = self._clock.time()
+        if (at := max(now + delay_s, self._rests_until)) < self._next_pass_at:
+            self._next_pass_at = at
+            self._clock.call_later(at - now, lambda: self._pass() if at == self._next_pass_at else None)
+
+    def _pass(self) -> None:
+        now, self._next_pass_at = self._clock.time(), math.inf
+        self.tracker.review(now)
+        view = self._view_to_act_on()
+        decisions = self.policy.decide(view, now)
+        self._admit(decisions.admissions)
+        took_s = self._clock.time() - now
+        self._effects.on_pass(decisions, view, took_s)
+        self._rests_until = now + took_s * (1 + _REST_FACTOR)
+        limit = min(map(self.policy.settings.limit, self._waiters), default=math.inf)
+        self.wake(min(_LONGEST_SLEEP_S, limit - now))
+
+    @property
+    def takes_orders(self) -> bool:
+        return self.support.level != "gated"
+
+    @property
+    def view(self) -> EngineView | None:
+        """The engine's state, if the latest reading worked and is fresh."""
+        return self._fresh_view() if self._is_in_contact else None
+
+    @property
+    def last_view(self) -> EngineView | None:
+        """However old. It is to be shown, and not acted on."""
+        return self._view
+
+    def _fresh_view(self) -> EngineView | None:
+        return self._view if self._view and self._clock.time() - self._view.read_at < STALE_AFTER_S else None
+
+    def _view_to_act_on(self) -> EngineView | None:
+        """None opens the gate. One failed reading must not release a whole line, so that keeps to the last."""
+        return self._fresh_view() if self.mode == "active" and (self._is_in_contact or self._waiters) else None
+
+    # Events from the engine and the operator
+
+    def on_view(self, view: EngineView) -> None:
+        self._view, self._is_in_contact, self.support = view, True, view.state.support
+        self.tracker.reconcile(view.owned_tokens, self._clock.time())
+        self.wake()
+
+    def on_failed_reading(self, *, is_lasting: bool) -> None:
+        self._view, self._is_in_contact = None if is_lasting else self._view, False
+        self.wake()
+
+    def load(self) -> Load:
+        return self.policy.load(self._clock.time())
+
+    def end_program(self, program_id: str) -> bool:
+        self.wake()
+        return self.tracker.end(program_id, self._clock.time())
+
+    def dismiss_held(self, verdict: Verdict) -> int:
+        waiters, self._waiters = self._waiters, {}
+        for tell in waiters.values():
+            tell(verdict)
+        return len(waiters)
+
+    # The life of a turn
+
+    def submit(self, turn: Turn, tell: Callable[[Verdict], None]) -> None:
+        """`tell` is called once, at once if the turn is not held, and never if it finishes first."""
+        is_blind = self._view_to_act_on() is None
+        admissions = self.policy.on_arrival(turn, is_blind=is_blind)
+        self._waiters[turn] = tell
+        if is_blind or admissions is None:
+            self.wake()
+        self._admit(admissions or ())
+
+    def first_token(self, turn: Turn) -> None:
+        turn.first_token_at = self._clock.time()
+
+    def finish(self, turn: Turn, outcome: Outcome | None) -> None:
+        now = self._clock.time()
+        self._waiters.pop(turn, None)
+        if outcome and not self.takes_orders:
+            self.shadow.on_served(turn, outcome)
+        admissions = self.policy.on_finish(turn, outcome, now)
+        self.tracker.finish(turn, outcome, now)
+        self._admit(admissions)
+
+    def _admit(self, admissions: Iterable[Admission]) -> None:
+        for admission in admissions:
+            # One that was dismissed stays among the held until its handler has closed the accounts.
+            if tell := self._waiters.pop(admission.turn, None):
+                self.tracker.admit(admission.turn, admission.cached_tokens, self._clock.time())
+                self._effects.on_admission(admission)
+                tell("admitted")

@@ -1,0 +1,97 @@
+"""An estimate of the cache of an engine that does not report it: least recently used, corrected by its replies."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from aginfer.protocol import PROTOCOL, EngineState, RankState, Support, Tier, TierUsage, Unit
+from aginfer.scheduler.model import Context, Outcome, Turn
+from aginfer.scheduler.needs import WARM_SHARE
+from aginfer.scheduler.tracker import Tracker
+
+NO_PLUGIN = Support("gated", "the daemon takes the engine to have no plugin")
+_MOST_ENTRIES = 10_000
+_MOST_SCALE = 4.0
+_LEARNING_RATE = 0.25
+
+
+class CacheSize(NamedTuple):
+    hbm_tokens: int
+    dram_tokens: int
+    """What the host adds. Copies of what is in HBM do not count."""
+
+
+@dataclass(slots=True)
+class _Entry:
+    tokens: int
+    depth: int = 0
+    """Its own tokens and those used since. It is cached while the cache is at least this large."""
+
+
+class ShadowCache:
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+        self._entries: dict[Context, _Entry] = {}
+        """The least recently used come first. One that has ended stays, as its KV does."""
+        self._epoch = 0
+        self._prompt_tokens = self._hit_tokens = 0
+        self._size = CacheSize(1, 0)
+        self.support = NO_PLUGIN
+        self.scale = 1.0
+        """Shared prefixes make the cache seem larger. Other clients' requests and other pools make it seem smaller."""
+
+    def start_over(self, size: CacheSize) -> None:
+        """For an engine that is new, or has restarted."""
+        self._size, self.scale = size, 1.0
+        self._entries.clear()
+        self._epoch += 1
+
+    def on_served(self, turn: Turn, outcome: Outcome) -> None:
+        tokens = outcome.prompt_tokens or turn.prompt_tokens
+        self._prompt_tokens += outcome.prompt_tokens or 0
+        self._hit_tokens += outcome.cached_tokens or 0
+        earlier = self._entries.pop(turn.context, None)
+        # An engine that has never reported a hit may only have been told not to.
+        if earlier and self._hit_tokens and outcome.cached_tokens is not None and turn.context.reuse == 1:
+            self._correct(earlier.depth, is_hit=outcome.cached_tokens >= WARM_SHARE * turn.repeated_tokens)
+        self._entries[turn.context] = _Entry(tokens + (outcome.output_tokens or 0))
+        if len(self._entries) > _MOST_ENTRIES:
+            del self._entries[next(iter(self._entries))]
+
+    def _correct(self, depth: int, *, is_hit: bool) -> None:
+        """A miss near the top of the cache has another cause than its size."""
+        shown = depth / sum(self._size)
+        is_surprise = shown > self.scale if is_hit else self.scale / 2 < shown < self.scale
+        if is_surprise:
+            self.scale = min(_MOST_SCALE, max(1 / _MOST_SCALE, self.scale + _LEARNING_RATE * (shown - self.scale)))
+
+    def state(self) -> EngineState:
+        hbm_tokens, dram_tokens = (math.ceil(self.scale * tokens) for tokens in self._size)
+        running = {turn.context: turn.prompt_tokens for turn in self._tracker.in_engine}
+        units = [Unit(each.owner, None, tokens, ("hbm",), (each.owner,), True) for each, tokens in running.items()]
+        depth = locked_tokens = sum(running.values())
+        unowned: Counter[Tier] = Counter()
+        for context, entry in reversed(list(self._entries.items())):
+            if context in running:
+                continue
+            tier: Tier = "hbm" if depth < hbm_tokens else "dram"
+            tokens = max(0, min(entry.tokens, hbm_tokens + dram_tokens - depth))
+            entry.depth = depth = depth + entry.tokens
+            if depth > _MOST_SCALE * sum(self._size):
+                del self._entries[context]
+            if self._tracker.contexts.get(context.owner) is not context:
+                unowned[tier] += tokens
+            elif tokens:
+                units.append(Unit(context.owner, None, tokens, (tier,), (context.owner,), False))
+
+        in_hbm, in_dram = min(depth, hbm_tokens), max(0, min(depth - hbm_tokens, dram_tokens))
+        tiers: dict[Tier, TierUsage] = {
+            "hbm": TierUsage(hbm_tokens, in_hbm, min(locked_tokens, hbm_tokens), min(unowned["hbm"], in_hbm)),
+            "dram": TierUsage(dram_tokens, in_dram, 0, min(unowned["dram"], in_dram)),
+        }
+        # What does not fit must be waiting.
+        queued = int(locked_tokens > hbm_tokens)
+        rank = RankState(0, len(self._tracker.in_engine) - queued, queued, tiers, units)
+        rank.prompt_tokens, rank.hit_tokens = self._prompt_tokens, {"hbm": self._hit_tokens}
+        return EngineState(PROTOCOL, f"estimated.{self._epoch}", 1, 0, 0, [], [rank], support=self.support)

@@ -1,0 +1,198 @@
+"""Programs, their contexts and their open turns. A turn arrives, is admitted, gives its first token and finishes."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+
+from aginfer.protocol import SIDE_MARK, program_of_owner
+from aginfer.scheduler import contexts
+from aginfer.scheduler.classes import PLAIN_TERMS, Terms
+from aginfer.scheduler.model import Context, Outcome, Program, Prompt, Turn
+from aginfer.scheduler.places import Places
+from aginfer.scheduler.prefixes import Prefixes
+from aginfer.scheduler.returns import ReturnTimes
+
+_REVIEW_INTERVAL_S = 2.0
+_TOMBSTONE_S = 30.0
+_END_REPEAT_S = 2.0
+
+
+class TooManyPrograms(Exception):
+    """Every tracked program has a request open, so none can make room."""
+
+
+class Tracker:
+    def __init__(self, idle_expiry_s: float, max_programs: int, target_wait_s: float) -> None:
+        self._idle_expiry_s = idle_expiry_s
+        self._max_programs = max_programs
+        self._token_scale = 1.0
+        self._sides = 0
+        self._numbers = itertools.count()
+        self._reviewed_at = float("-inf")
+        self._ended_at: dict[str, float] = {}
+        self._newly_ended: dict[str, None] = {}
+        self._places = Places(target_wait_s, max_programs)
+        self.programs: dict[str, Program] = {}
+        self.contexts: dict[str, Context] = {}
+        """By owner. In both, the least recently active come first."""
+        self.held: dict[Turn, None] = {}
+        self.in_engine: dict[Turn, None] = {}
+        """In order of arrival, and of admission."""
+        self.prefixes = Prefixes()
+        self.returns = ReturnTimes(target_wait_s)
+
+    def arrive(self, program_id: str, prompt: Prompt, now: float, terms: Terms = PLAIN_TERMS) -> Turn:
+        program = self.programs.get(program_id) or self._add_program(program_id, now)
+        scale = 1.0 if prompt.exact else program.token_scale or self._token_scale
+        tokens = round(prompt.tokens * scale)
+        context, repeated = contexts.continued(program, prompt, scale)
+        context = context or self._add_context(program, self._side_owner(program), now)
+        if context.pause is not None:
+            self.returns.observe(context.pause, now - context.idle_since, returned=True)
+        turn = Turn(context, prompt, now, tokens, min(repeated, tokens), terms, marks=prompt.marks())
+        turn.queued_at = self._places.take(turn)
+        program.turns.append(turn)
+        context.turns.append(turn)
+        program.ended, context.pause, context.terms = False, None, terms
+        self.held[turn] = None
+        return turn
+
+    def admit(self, turn: Turn, cached_tokens: int, now: float) -> None:
+        del self.held[turn]
+        turn.admitted_at, turn.cached_tokens = now, cached_tokens
+        self.in_engine[turn] = None
+        self.prefixes.add(turn)
+
+    def finish(self, turn: Turn, outcome: Outcome | None, now: float) -> None:
+        """Every turn must come here, once. With no outcome it failed, or its client left."""
+        context, program = turn.context, turn.program
+        program.turns.remove(turn)
+        context.turns.remove(turn)
+        self.held.pop(turn, None)
+        self.in_engine.pop(turn, None)
+        program.idle_since = context.idle_since = now
+        self.programs[program.id] = self.programs.pop(program.id)
+        self.contexts[context.owner] = self.contexts.pop(context.owner)
+        if outcome is not None:
+            self._learn(turn, outcome, now)
+        elif turn.first_token_at is None:
+            self._places.keep(turn, now)
+        for side in contexts.surplus(program):
+            program.contexts.remove(side)
+            self._end_context(side, now)
+        if program.ended:
+            self.end(program.id, now)
+
+    def end(self, program_id: str, now: float) -> bool:
+        """Its open turns run on, and it is forgotten after the last."""
+        program = self.programs.get(program_id)
+        if program is None:
+            return False
+        program.ended = True
+        if not program.turns:
+            del self.programs[program_id]
+            for context in program.contexts:
+                self._end_context(context, now)
+        return True
+
+    def idle_from(self, since: float) -> Iterator[Context]:
+        """The contexts whose latest turn finished at or after `since`, found without a look at the others."""
+        for context in reversed(self.contexts.values()):
+            if context.idle_since < since:
+                return
+            yield context
+
+    def return_rate_per_s(self, context: Context, now: float) -> float:
+        """Hits for each second that an idle context's KV is kept."""
+        return self.returns.hit_rate_per_s(context.pause, now - context.idle_since) * context.reuse
+
+    def take_ended(self) -> list[str]:
+        """The owners that the engine should release."""
+        ended, self._newly_ended = list(self._newly_ended), {}
+        return ended
+
+    def review(self, now: float) -> None:
+        """Expire idle programs and refit return times. It is cheap to call often."""
+        if now - self._reviewed_at < _REVIEW_INTERVAL_S:
+            return
+        self._reviewed_at = now
+        for program in list(self.programs.values()):
+            if not program.turns and self._has_expired(program, now - program.idle_since):
+                self.end(program.id, now)
+        paused = (context for context in self.contexts.values() if not context.turns)
+        self.returns.refit((c.pause, now - c.idle_since) for c in paused if c.pause is not None)
+
+    def reconcile(self, owned_tokens: Mapping[str, int], now: float) -> None:
+        """Adopt the owners that only the engine knows, as after a restart, and repeat the ends that it missed."""
+        for owner in [owner for owner in owned_tokens if owner not in self.contexts]:
+            program_id = program_of_owner(owner)
+            if owner in self._ended_at:
+                if now - self._ended_at[owner] > _END_REPEAT_S:
+                    self._bury(owner, now)
+            elif program_id in self.programs or len(self.programs) < self._max_programs:
+                program = self.programs.setdefault(program_id, Program(program_id, now, number=next(self._numbers)))
+                self._add_context(program, owner, now).tokens = owned_tokens[owner]
+                program.contexts.sort(key=lambda context: -context.tokens)
+        while self._ended_at and now - next(iter(self._ended_at.values())) > _TOMBSTONE_S:
+            del self._ended_at[next(iter(self._ended_at))]
+
+    def _has_expired(self, program: Program, idle_s: float) -> bool:
+        """Were one-shot requests kept as long, each of the last hour's would own the system prompt, and be ranked."""
+        is_one_shot = program.served_turns == 1 and self.returns.is_final(program.main.pause, idle_s)
+        return is_one_shot or idle_s > self._idle_expiry_s
+
+    def _add_program(self, program_id: str, now: float) -> Program:
+        if len(self.programs) >= self._max_programs:
+            oldest = next((program for program in self.programs.values() if not program.turns), None)
+            if oldest is None:
+                raise TooManyPrograms
+            self.end(oldest.id, now)
+        program = self.programs[program_id] = Program(program_id, now, number=next(self._numbers))
+        self._add_context(program, program_id, now)
+        return program
+
+    def _side_owner(self, program: Program) -> str:
+        self._sides += 1
+        owner = f"{program.id}{SIDE_MARK}{self._sides}"
+        return self._side_owner(program) if owner in self.contexts else owner
+
+    def _add_context(self, program: Program, owner: str, now: float) -> Context:
+        self._ended_at.pop(owner, None)
+        self._newly_ended.pop(owner, None)
+        context = self.contexts[owner] = Context(program, owner, now)
+        program.contexts.append(context)
+        return context
+
+    def _end_context(self, context: Context, now: float) -> None:
+        if context.pause is not None:
+            self.returns.observe(context.pause, now - context.idle_since, returned=False)
+        del self.contexts[context.owner]
+        self.prefixes.remove(context)
+        self._bury(context.owner, now)
+
+    def _bury(self, owner: str, now: float) -> None:
+        self._ended_at.pop(owner, None)
+        self._ended_at[owner] = now
+        self._newly_ended[owner] = None
+        if len(self._ended_at) > self._max_programs:
+            del self._ended_at[next(iter(self._ended_at))]
+
+    def _learn(self, turn: Turn, outcome: Outcome, now: float) -> None:
+        context, program, prompt = turn.context, turn.program, turn.prompt
+        tokens = outcome.prompt_tokens or turn.prompt_tokens
+        if outcome.prompt_tokens and prompt.tokens and not prompt.exact:
+            scale = outcome.prompt_tokens / prompt.tokens
+            if 2 * tokens >= program.tokens:
+                program.token_scale = scale
+            # Weighted by size, since a chat template dwarfs a short prompt.
+            self._token_scale += (scale - self._token_scale) * min(0.2, prompt.tokens / 2000)
+        contexts.note_hit(turn, outcome.cached_tokens)
+        contexts.note_served(turn, tokens)
+        # Most contexts that never return show it after their first turn, so that pause is a kind of its own.
+        stage = "later" if context.served_turns else "side" if program.served_turns else "first"
+        context.pause = f"{stage}/{outcome.stop}/{outcome.tool}"
+        context.tokens, context.prompt, context.served_at = tokens, prompt, now
+        context.served_turns += 1
+        program.served_turns += 1
+        parent = self.programs.get(program.parent or "")
+        if parent and parent is not program and parent.main.pause is not None:
+            parent.main.pause = "subagent"

@@ -1,0 +1,65 @@
+"""What the tiers hold, what the gate has promised of them, and where programs' KV is."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from aginfer.protocol import Tier, TierUsage
+from aginfer.scheduler.loop import ControlLoop
+from aginfer.scheduler.model import Program
+from aginfer.scheduler.view import EngineView
+from aginfer.telemetry.history import Layer
+
+_FASTEST_FIRST: tuple[Tier, ...] = ("hbm", "dram", "disk")
+
+
+def usage_by_tier(view: EngineView) -> dict[Tier, TierUsage]:
+    """The tiers that have any room, summed over data-parallel ranks."""
+    tiers: dict[Tier, TierUsage] = defaultdict(lambda: TierUsage(0, 0, 0, 0))
+    for rank in view.state.ranks:
+        for tier, usage in rank.tiers.items():
+            total = tiers[tier]
+            total.capacity_tokens += usage.capacity_tokens
+            total.used_tokens += usage.used_tokens
+            total.locked_tokens += usage.locked_tokens
+            total.unowned_tokens += usage.unowned_tokens
+    return {tier: tiers[tier] for tier in _FASTEST_FIRST if tiers[tier].capacity_tokens}
+
+
+def layers_by_tier(loop: ControlLoop, view: EngineView) -> dict[Tier, dict[Layer, int]]:
+    """Promised room fills HBM and then DRAM. It covers unowned KV, which is the first to be evicted."""
+    left_tokens = _promised_tokens(loop, view)
+    layers: dict[Tier, dict[Layer, int]] = {}
+    for tier, usage in usage_by_tier(view).items():
+        free_tokens = max(0, usage.capacity_tokens - usage.live_tokens)
+        promised_tokens = 0 if tier == "disk" else min(left_tokens, free_tokens)
+        left_tokens -= promised_tokens
+        layers[tier] = {
+            "capacity": usage.capacity_tokens,
+            "locked": usage.locked_tokens,
+            "owned": max(0, usage.live_tokens - usage.locked_tokens),
+            "promised": promised_tokens,
+            "unowned": min(usage.unowned_tokens, free_tokens - promised_tokens),
+        }
+    return layers
+
+
+def _promised_tokens(loop: ControlLoop, view: EngineView) -> int:
+    """What turns that have passed the gate, or are being read from disk, have yet to bring into memory."""
+    entering = (turn for turn in loop.tracker.in_engine if turn.first_token_at is None)
+    tokens = sum(
+        max(0, each.prompt_tokens - max(each.cached_tokens, view.cached_tokens(each.context))) for each in entering
+    )
+    return tokens + sum(need.missing_tokens for gate in loop.policy.gates for need in gate.reading.values())
+
+
+def places(view: EngineView, programs: Iterable[Program]) -> dict[str, Counter[Tier]]:
+    """By id. A token with several copies counts in the fastest tier, which is where a turn would read it."""
+    ids = {program.main.owner: program.id for program in programs}
+    owners = set(ids)
+    found: dict[str, Counter[Tier]] = {program_id: Counter() for program_id in ids.values()}
+    for rank in view.state.ranks:
+        for unit in rank.units:
+            if not owners.isdisjoint(unit.programs) and unit.tiers:
+                for owner in owners.intersection(unit.programs):
+                    found[ids[owner]][min(unit.tiers, key=_FASTEST_FIRST.index)] += unit.tokens
+    return found

@@ -1,0 +1,244 @@
+import asyncio
+import json
+import socket
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+from click.testing import CliRunner
+from hypothesis import given
+from hypothesis import strategies as st
+
+from aginfer.lab.bench.client import connect
+from aginfer.lab.bench.command import bench
+from aginfer.lab.bench.records import TurnRecord
+from aginfer.lab.bench.replay import Replay
+from aginfer.lab.bench.settings import Settings
+from aginfer.lab.bench.sse import EventParser
+from aginfer.lab.bench.workload import Workload
+from aginfer.lab.traces.model import Program, Subagent, Trace, Turn
+
+TOKEN = b'data: {"choices":[{"delta":{"content":""}}]}\n\n'
+USAGE = b'data: {"choices":[],"usage":{"prompt_tokens":50,"prompt_tokens_details":{"cached_tokens":25}}}\n\n'
+DONE = b"data: [DONE]\n\n"
+BRIEF = "--ramp-s", "0", "--warmup-s", "0", "--window-s", "0.5"
+
+
+class Server:
+    """Answers every completion alike, once `hold_until` of them have arrived."""
+
+    def __init__(self, body=TOKEN + TOKEN + USAGE + DONE, status=200, hold_until=1):
+        self.body, self.status = body, status
+        self.requests = []
+        self._hold_until = hold_until
+        self._released = asyncio.Event()
+
+    def run(self, scenario):
+        async def main():
+            app = web.Application()
+            app.router.add_get("/v1/models", self._models)
+            app.router.add_post("/v1/chat/completions", self._complete)
+            async with TestServer(app, host="127.0.0.1") as server:
+                return await scenario(f"http://127.0.0.1:{server.port}")
+
+        return asyncio.run(main())
+
+    def bench(self, *args, path=""):
+        args = [*BRIEF, *map(str, args)]
+        return self.run(lambda url: asyncio.to_thread(CliRunner().invoke, bench, ["--url", url + path, *args]))
+
+    async def _models(self, _request):
+        return web.json_response({"data": [{"id": "mock"}]})
+
+    async def _complete(self, request):
+        self.requests.append((request.headers, await request.json()))
+        if len(self.requests) >= self._hold_until:
+            self._released.set()
+        await self._released.wait()
+        return web.Response(body=self.body, status=self.status)
+
+
+@given(st.sampled_from([b"\n", b"\r\n", b"\r"]), st.sets(st.integers(1, 45)))
+def test_events_survive_any_cuts(line_end, cuts):
+    stream = ": ping\n\ndata: é\n\nevent: x\ndata:a\ndata: b\n\n".encode().replace(b"\n", line_end)
+    parser = EventParser()
+    chunks = (stream[start:stop] for start, stop in zip([0, *sorted(cuts)], [*sorted(cuts), None], strict=True))
+    assert [event for chunk in chunks for event in parser.feed(chunk)] == ["é".encode(), b"a\nb"]
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "error"),
+    [
+        (200, TOKEN + DONE.rstrip(), None),
+        (400, b'{"object":"error","message":"too long"}', "HTTP 400: too long"),
+        (401, b'{"error":{"message":"bad key sk-secret"}}', "HTTP 401: bad key ***"),
+        (502, b"Bad\nGateway", "HTTP 502: Bad Gateway"),
+        (200, TOKEN + b'data: {"error":{"message":"full"}}\n\n' + DONE, "error in the stream: full"),
+        (200, b'data: {"choices":[{"finish_reason":"abort"}]}\n\n' + DONE, "finish reason: abort"),
+        (200, TOKEN, "the stream ended without [DONE]"),
+        (200, USAGE + DONE, "the stream held no token"),
+        (200, b"data: 7\n\n", "unreadable event: Expected `object`, got `int`"),
+    ],
+)
+def test_turn_ends_with_its_cause(status, body, error):
+    record = TurnRecord(program="p", prompt_tokens=1, output_tokens=1, sent_s=0)
+
+    async def scenario(url):
+        async with connect(url, None, "sk-secret") as client:
+            await client.send(b" word", "p", record, lambda: 5.0)
+
+    Server(body, status).run(scenario)
+    assert (record.error, record.done_s) == (error, 5.0)
+
+
+def test_parent_resumes_after_its_subagents():
+    turn = Turn(64, 4, (range(1),))
+    child = Subagent(Program("child", (turn, turn)), after_turn=0, duration_s=0)
+    # An open loop replays the program once, from its start, and then ends.
+    trace = Trace("test", 64, (Program("parent", (turn, turn), (child, child)),), open_loop=True)
+    server = Server()
+
+    async def scenario(url):
+        async with connect(url, None, None) as client:
+            replay = Replay(Workload(trace, Settings(subagents=True, warmup_s=0)), client, "salt")
+            await replay.run()
+            return replay.records
+
+    first, *children, last = server.run(scenario)
+    assert [first.trace_program, last.trace_program] == ["parent", "parent"]
+    assert len(children) == 4
+    assert all(first.done_s <= record.sent_s and record.done_s <= last.sent_s for record in children)
+    assert {headers["x-aginfer-program"] for headers, _ in server.requests[1:-1]} == {"salt-r0-sub0", "salt-r0-sub1"}
+
+
+def test_synthetic_run_writes_a_result_without_secrets_or_paths(tmp_path):
+    server = Server()
+    out, turns_out = tmp_path / "out.json", tmp_path / "turns.jsonl"
+    run = server.bench("--out", out, "--turns-out", turns_out, "--api-key", "sk-secret", "--label", "[/arm] :smile:")
+    assert run.exit_code == 0, run.output
+    for text in "[/arm] :smile:", "synthetic", "Turns a minute", "Largest quarter":
+        assert text in run.stdout
+
+    result = json.loads(out.read_text())
+    assert (result["format"], result["version"], result["workload"]["source"]) == ("aginfer-bench", 1, "synthetic")
+    assert result["summary"]["hit_rate"] == 0.5
+    assert "--out out.json" in result["command"]
+    assert "sk-secret" not in out.read_text()
+    assert str(tmp_path) not in out.read_text()
+    assert json.loads(turns_out.read_text().splitlines()[0])["program"] == "s0-p0"
+
+    headers, body = server.requests[-1]
+    assert headers["authorization"] == "Bearer sk-secret"
+    assert headers["x-aginfer-program"].startswith(result["salt"])
+    assert (body["model"], body["temperature"], body["ignore_eos"], body["stream"]) == ("mock", 0, True, True)
+    assert body["stream_options"] == {"include_usage": True}
+
+
+def test_idle_costs_are_reused_without_probes(tmp_path):
+    out = tmp_path / "first.json"
+    Server().bench("--out", out, "--window-s", 0.01)
+    server = Server()
+    run = server.bench("--idle-costs", out, "--json", path="/v1/")
+    assert json.loads(run.stdout)["idle_costs"] == json.loads(out.read_text())["idle_costs"]
+    assert {"x-aginfer-program" in headers for headers, _ in server.requests} == {True}
+
+
+def test_mooncake_requests_are_anonymous_and_end_the_run(tmp_path):
+    trace = tmp_path / "chat.jsonl"
+    rows = ({"timestamp": n, "input_length": 1024, "output_length": 40, "hash_ids": [0, n]} for n in (1, 2))
+    trace.write_text("\n".join(map(json.dumps, rows)))
+    server = Server()
+    run = server.bench("--trace", trace, "--probe-s", 0, "--window-s", 9999, "--json")
+    result = json.loads(run.stdout)
+    assert result["workload"] == {"source": "chat.jsonl", "loop": "open", "programs": 2}
+    assert result["summary"]["turns"] == 2
+    assert str(tmp_path) not in run.stdout
+    assert [("x-aginfer-program" in headers, body["max_tokens"]) for headers, body in server.requests] == [
+        (False, 10)
+    ] * 2
+    one, two = (body["messages"][0]["content"].split() for _, body in server.requests)
+    assert len(one) == 256
+    assert one[:128] == two[:128]
+    assert one[128:] != two[128:]
+
+
+def test_no_connection_limit_queues_requests_in_the_client():
+    server = Server(hold_until=110)
+    records = [TurnRecord(program="p", prompt_tokens=1, output_tokens=1, sent_s=0) for _ in range(110)]
+
+    async def scenario(url):
+        async with connect(url, None, None) as client:
+            await asyncio.gather(*(client.send(b" word", "p", record, lambda: 1.0) for record in records))
+
+    server.run(scenario)
+    assert {(record.done_s, record.error) for record in records} == {(1.0, None)}
+
+
+def test_requests_never_served_are_still_waiting():
+    run = Server(hold_until=99).bench("--probe-s", 0, "--json")
+    summary = json.loads(run.stdout)["summary"]
+    assert (run.exit_code, summary["turns"], summary["still_waiting"]) == (0, 0, 4)
+
+
+def test_failed_requests_back_off_and_fail_the_run_after_the_result(tmp_path):
+    run = Server(b"[/busy]", 503).bench("--probe-s", 0, "--out", tmp_path / "out.json")
+    assert run.exit_code == 1
+    assert "4 failed: HTTP 503: [/busy]" in run.stdout
+    assert json.loads((tmp_path / "out.json").read_text())["summary"]["failures"] == {"HTTP 503: [/busy]": 4}
+
+
+def test_refused_probe_stops_before_the_run():
+    server = Server(b"no such model", 404)
+    run = server.bench()
+    assert (run.exit_code, len(server.requests)) == (1, 1)
+    assert "failed before the run: HTTP 404: no such model" in run.stderr
+
+
+def test_unreachable_server_gives_one_line_and_touches_no_output(tmp_path):
+    old, new = tmp_path / "old.json", tmp_path / "new.jsonl"
+    old.write_text("kept")
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{bound.getsockname()[1]}"
+        run = CliRunner().invoke(bench, ["--url", url, "--model", "m", "--out", str(old), "--turns-out", str(new)])
+    [line] = run.output.splitlines()
+    assert (run.exit_code, old.read_text(), new.exists()) == (1, "kept", False)
+    assert line.startswith(f"Error: Cannot reach {url}")
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--out", "missing/out.json"], "Cannot write"),
+        (["--trace", "bad.json"], "bad.json, line 1"),
+        (["--out", "same", "--turns-out", "same"], "already used"),
+        (["--idle-costs", "bad.json"], "not a result with idle costs"),
+        (["--trace", "bad.json", "--synthetic-turns", "3"], "do not apply"),
+        (["--window-s", "nan"], "not a finite number"),
+        (["--salt", "a b"], "letters, digits"),
+        (["--url", "no-scheme"], "is not a URL"),
+    ],
+)
+def test_bad_option_is_refused_before_any_request(tmp_path, monkeypatch, args, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "bad.json").write_text("{}")
+    server = Server()
+    run = server.bench(*args)
+    assert run.exit_code != 0
+    assert message in run.stderr
+    assert server.requests == []
+
+
+def test_a_group_sends_its_own_class_and_key(monkeypatch):
+    monkeypatch.setenv("AGINFER_BENCH_API_KEY_alice", "sk-alice")
+    server = Server()
+    run = server.bench("--programs", 1, "--group", "1,class=interactive,key=alice", "--probe-s", 0, "--json")
+    sent = {(headers.get("x-aginfer-class"), headers.get("authorization")) for headers, _ in server.requests}
+    assert sent == {(None, None), ("interactive", "Bearer sk-alice")}
+    assert len(json.loads(run.stdout)["summary"]["groups"]) == 2 and "sk-alice" not in run.output
+
+
+@pytest.mark.parametrize("group", ["0", "x", "2,colour=red", "2,class=a b", "2,from=nan", "2,from=5,until=5"])
+def test_a_bad_group_gets_one_message(group):
+    run = Server().bench("--group", group)
+    assert run.exit_code == 2 and "--group" in run.stderr

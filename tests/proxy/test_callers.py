@@ -1,0 +1,124 @@
+import asyncio
+import hashlib
+from unittest.mock import Mock
+
+import httpx
+import pytest
+from starlette.exceptions import HTTPException
+
+from aginfer.classes_file import Classes
+from aginfer.proxy.app import App
+from aginfer.proxy.callers import ANONYMOUS, Caller, Callers
+from aginfer.proxy.request import Wishes, read_turn
+from aginfer.proxy.routes import Proxy
+from aginfer.scheduler.classes import Terms, TrafficClass
+from aginfer.scheduler.tracker import TooManyPrograms
+
+
+def digest(key):
+    return hashlib.sha256(key.encode()).hexdigest()
+
+
+def bearer(key):
+    return {"authorization": f"Bearer {key}"}
+
+
+GOLD, TWIN, QUICK = TrafficClass("gold", 5, 10), TrafficClass("twin", 5, 10), TrafficClass("quick", 1, 0.1)
+BATCH, OPEN = TrafficClass("batch", 600), TrafficClass("open", 2, 20)
+CLASSES = Classes(
+    {each.name: each for each in (BATCH, GOLD, TWIN, QUICK, OPEN)},
+    {digest(each.name): each for each in (GOLD, TWIN, QUICK, BATCH)},
+    {"flex": BATCH, "priority": GOLD},
+    "x-tenant",
+)
+CALLERS = Callers("engine", CLASSES, 60)
+
+
+@pytest.mark.parametrize(
+    ("key", "asked", "tier", "given"),
+    [
+        ("gold", None, None, "gold"),
+        ("gold", "batch", None, "batch"),
+        ("gold", "default", "flex", "default"),
+        ("gold", "unknown", "flex", "batch"),
+        ("gold", None, "auto", "gold"),
+        ("gold", "twin", None, "gold"),
+        ("gold", "quick", None, "gold"),
+        ("gold", "open", None, "gold"),
+        ("batch", "default", None, "batch"),
+        ("batch", None, "priority", "batch"),
+        ("engine", None, None, "default"),
+        ("engine", "gold", None, "default"),
+        ("engine", None, "priority", "default"),
+        ("engine", "batch", None, "batch"),
+        ("engine", "open", None, "open"),
+    ],
+)
+def test_no_request_gets_a_better_class_than_its_key(key, asked, tier, given):
+    assert CALLERS.class_of(CALLERS.recognise(bearer(key)), asked, tier).name == given
+
+
+@pytest.mark.parametrize(
+    ("headers", "key", "traffic_class", "is_tenant"),
+    [
+        ({"authorization": "bearer engine"}, "engine", None, False),
+        (bearer("engine") | {"x-api-key": "own"}, "own", None, False),
+        (bearer("gold") | {"x-api-key": "made up"}, "gold", GOLD, True),
+        (bearer("dummy") | {"x-api-key": "gold"}, "gold", GOLD, True),
+        (bearer("batch") | {"x-tenant": "gold"}, "batch", BATCH, True),
+        (bearer("engine") | {"x-tenant": "gold"}, "gold", GOLD, True),
+        (bearer("engine") | {"x-tenant": "unlisted", "x-api-key": "gold"}, "unlisted", None, True),
+    ],
+)
+def test_the_key_that_counts(headers, key, traffic_class, is_tenant):
+    assert CALLERS.recognise(headers) == Caller(digest(key)[:12], traffic_class, is_tenant)
+
+
+@pytest.mark.parametrize("headers", [{}, bearer(""), bearer("\xe9"), {"x-api-key": "engine"}, {"x-tenant": "gold"}])
+def test_any_other_request_is_refused(headers):
+    with pytest.raises(HTTPException) as refusal:
+        CALLERS.recognise(headers)
+    assert refusal.value.status_code == 401
+
+
+def test_an_open_engine_takes_any_key_and_tells_them_apart():
+    callers = Callers(None, Classes(), 60)
+    assert callers.recognise({}) == ANONYMOUS
+    assert callers.recognise(bearer("a")) == callers.recognise({"x-api-key": "a"}) == Caller(digest("a")[:12])
+
+
+def test_a_tenants_key_never_reaches_the_engine():
+    sent = [(b"x-api-key", b"gold"), (b"accept", b"*/*"), (b"authorization", b"Bearer dummy")]
+    relayed = CALLERS.for_engine(CALLERS.recognise({"x-api-key": "gold"}), sent)
+    assert relayed == [(b"accept", b"*/*"), (b"authorization", b"Bearer engine")]
+
+
+@pytest.mark.parametrize(
+    "route", ["/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses", "/generate"]
+)
+@pytest.mark.parametrize(
+    ("body", "wishes"),
+    [
+        (b'{"stream": true, "priority": -7, "service_tier": "flex"}', Wishes(True, -7, "flex")),
+        (b'{"stream": [], "priority": true, "service_tier": 3}', Wishes(False, 0, None)),
+        (b'{"priority": %b}' % (b"9" * 400), Wishes(False, 1 << 53, None)),
+        (b"not JSON", Wishes(False, 0, None)),
+    ],
+)
+def test_wishes(route, body, wishes):
+    assert Wishes.of(read_turn(body, route)) == wishes
+
+
+@pytest.mark.parametrize(("classes", "traffic_class"), [(Classes(), TrafficClass()), (CLASSES, GOLD)])
+def test_the_tracker_is_given_the_turns_terms(classes, traffic_class):
+    loop = Mock(tracker=Mock(programs={}, arrive=Mock(side_effect=TooManyPrograms)))
+    limits = {"max_upload_mib": 1, "upload_timeout_s": 60, "max_held_mib": 1, "max_wait_s": 60, "target_wait_s": 60}
+    proxy = Proxy(Mock(engine_api_key=None, **limits), loop, Mock(), Mock(), None)
+    proxy.set_classes(classes)
+
+    async def ask():
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(App(proxy.routes()))) as client:
+            return await client.post("http://daemon/generate", json={"priority": 100}, headers=bearer("gold"))
+
+    assert asyncio.run(ask()).status_code == 429
+    assert Terms(traffic_class, digest("gold")[:12], 100) in loop.tracker.arrive.call_args.args

@@ -1,0 +1,152 @@
+import pytest
+
+from aginfer.lab.simulator.prompt import BlockPrompt
+from aginfer.scheduler.model import Outcome
+from aginfer.scheduler.tracker import TooManyPrograms, Tracker
+
+
+def prompt(tokens, start=0, exact=True):
+    return BlockPrompt((range(start, start + tokens),), 1, tokens, exact)
+
+
+def serve(tracker, name, sent, now=0.0, outcome=None):
+    turn = tracker.arrive(name, sent, now)
+    tracker.admit(turn, 0, now)
+    tracker.finish(turn, outcome or Outcome(), now)
+    return turn.program
+
+
+@pytest.fixture
+def tracker():
+    return Tracker(idle_expiry_s=100, max_programs=3, target_wait_s=60)
+
+
+def test_a_turn_takes_its_program_through_each_state(tracker):
+    turn = tracker.arrive("a", prompt(500), 0)
+    assert (turn.program.state, list(tracker.held)) == ("paused", [turn])
+    tracker.admit(turn, 0, 1)
+    assert (turn.program.state, list(tracker.in_engine)) == ("reasoning", [turn])
+    tracker.finish(turn, Outcome("tool_calls", "read"), 3)
+    assert (turn.program.state, turn.context.pause, turn.program.tokens) == ("acting", "first/tool_calls/read", 500)
+    assert not (tracker.held or tracker.in_engine)
+
+
+def test_a_client_that_leaves_the_gate_changes_nothing(tracker):
+    program = serve(tracker, "a", prompt(500))
+    tracker.finish(tracker.arrive("a", prompt(900), 1), None, 2)
+    assert (program.tokens, program.served_turns, len(tracker.in_engine), tracker.held) == (500, 1, 0, {})
+
+
+def test_a_program_is_open_until_its_last_turn_finishes(tracker):
+    first, second = tracker.arrive("a", prompt(5), 0), tracker.arrive("a", prompt(5), 0)
+    tracker.end("a", 1)
+    tracker.finish(first, None, 2)
+    assert list(tracker.programs) == ["a"] and tracker.take_ended() == []
+    tracker.finish(second, None, 3)
+    assert not tracker.programs and tracker.take_ended() == ["a"] and tracker.take_ended() == []
+
+
+def test_guessed_counts_are_scaled_by_what_the_engine_reported(tracker):
+    serve(tracker, "a", prompt(500, exact=False), outcome=Outcome(prompt_tokens=1000))
+    turn = tracker.arrive("a", prompt(600, exact=False), 1)
+    assert (turn.prompt_tokens, turn.repeated_tokens) == (1200, 1000)
+
+
+def test_rewrites_are_counted_until_a_turn_continues(tracker):
+    for start in (0, 1000, 2000):
+        program = serve(tracker, "a", prompt(500, start))
+    assert program.rewrites == 2 and [context.pause for context in program.contexts[1:]] == ["superseded"] * 2
+    assert serve(tracker, "a", prompt(600, 2000)).rewrites == 0
+
+
+@pytest.mark.parametrize("title_first", [False, True])
+def test_a_side_call_is_no_rewrite_and_never_the_main_context(tracker, title_first):
+    calls = [prompt(30_000), prompt(500, 90_000)]
+    for sent in calls[::-1] if title_first else calls:
+        program = serve(tracker, "a", sent)
+    assert (program.tokens, program.rewrites, len(program.contexts)) == (30_000, 0, 2)
+    assert tracker.arrive("a", prompt(30_100), 1).repeated_tokens == 30_000
+
+
+def test_a_parallel_call_of_the_same_size_is_a_side_context(tracker):
+    serve(tracker, "a", prompt(5000))
+    tracker.arrive("a", prompt(5100), 1)
+    program = serve(tracker, "a", prompt(5000, 90_000), 1)
+    assert (program.main.owner, program.rewrites) == ("a", 0)
+
+
+def test_a_compacted_history_becomes_the_main_context_once_it_goes_on(tracker):
+    serve(tracker, "a", prompt(30_000), 0)
+    assert serve(tracker, "a", prompt(5000), 1).tokens == 30_000
+    assert serve(tracker, "a", prompt(5100), 2).tokens == 5100
+
+
+def test_only_the_latest_side_contexts_are_kept(tracker):
+    serve(tracker, "a", prompt(30_000))
+    for number in range(1, 11):
+        program = serve(tracker, "a", prompt(500, number * 90_000), number)
+    assert [context.owner for context in program.contexts] == ["a", "a 8", "a 9", "a 10"] == list(tracker.contexts)
+    assert tracker.take_ended() == [f"a {number}" for number in range(1, 8)]
+
+
+def test_an_engine_that_keeps_missing_what_only_grows_is_believed_until_it_hits(tracker):
+    def reuse_after(cached_tokens):
+        turn = tracker.arrive("a", prompt(5000), 0)
+        tracker.admit(turn, turn.repeated_tokens, 0)
+        tracker.finish(turn, Outcome(cached_tokens=cached_tokens), 0)
+        return turn.context.reuse
+
+    assert [reuse_after(tokens) for tokens in (0, 0, 0, 500, 500, 4990)] == [1, 1, 1, 1, 0.1, 1]
+
+
+def test_waiting_on_a_subagent_is_its_own_kind_of_pause(tracker):
+    parent = serve(tracker, "parent", prompt(500))
+    turn = tracker.arrive("child", prompt(100), 1)
+    turn.program.parent = "parent"
+    tracker.admit(turn, 100, 1)
+    tracker.finish(turn, Outcome(), 2)
+    assert parent.main.pause == "subagent"
+
+
+def test_idle_programs_expire_and_open_ones_do_not(tracker):
+    serve(tracker, "idle", prompt(5))
+    tracker.arrive("open", prompt(5), 0)
+    tracker.review(101)
+    assert list(tracker.programs) == ["open"] and tracker.take_ended() == ["idle"]
+
+
+def test_the_longest_idle_makes_room_and_open_programs_never_do(tracker):
+    for now, name in enumerate("aba"):
+        serve(tracker, name, prompt(5), now)
+    for name in "cd":
+        tracker.arrive(name, prompt(5), 5)
+    assert tracker.take_ended() == ["b"]
+    tracker.arrive("a", prompt(5), 6)
+    with pytest.raises(TooManyPrograms):
+        tracker.arrive("e", prompt(5), 7)
+
+
+def test_an_owner_known_only_to_the_engine_is_adopted_as_warm(tracker):
+    tracker.reconcile({"a": 400}, 0)
+    assert tracker.arrive("a", prompt(500), 1).repeated_tokens == 400
+
+
+def test_an_adopted_program_keeps_its_contexts_apart(tracker):
+    tracker.reconcile({"a": 400, "a 1": 9000}, 0)
+    assert tracker.arrive("a", prompt(9100), 1).context.owner == "a 1" == tracker.programs["a"].main.owner
+
+
+def test_an_end_that_the_engine_missed_is_repeated(tracker):
+    serve(tracker, "a", prompt(5))
+    tracker.end("a", 0)
+    tracker.take_ended()
+    tracker.reconcile({"a": 5}, 1)
+    assert tracker.take_ended() == []
+    tracker.reconcile({"a": 5}, 3)
+    assert tracker.take_ended() == ["a"] and not tracker.programs
+
+
+def test_recently_finished_programs_are_found_newest_first(tracker):
+    for now, name in enumerate("abc"):
+        serve(tracker, name, prompt(5), now)
+    assert [context.owner for context in tracker.idle_from(1)] == ["c", "b"]
