@@ -117,6 +117,8 @@ class RankState(Struct):
     disk_written_bytes: int = 0
     disk_allowance_tokens: int | None = None
     """What may be written now, if wear is limited."""
+    max_running: int | None = None
+    """The most requests that it decodes at once."""
 
 
 class EngineState(Struct):

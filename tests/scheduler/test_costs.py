@@ -4,6 +4,12 @@ import pytest
 
 from aginfer.protocol import RankState, Work
 from aginfer.scheduler.costs import CostModel
+from aginfer.scheduler.model import Outcome, Turn
+
+
+def time_turn(costs, cached_tokens, tokens, first_token_s):
+    turn = Turn(None, None, 0.0, tokens, 0, admitted_at=0.0, first_token_at=first_token_s)
+    costs.observe_turn(turn, Outcome(cached_tokens=cached_tokens), first_token_s)
 
 
 def feed(costs, scale, rng, readings=300):
@@ -34,11 +40,11 @@ def test_totals_that_start_again_are_a_new_engines():
 
 def test_turns_teach_it_only_while_the_engine_reports_no_timings():
     costs = CostModel()
-    costs.observe_turn(9990, 10_000, 30.0)
+    time_turn(costs, 9990, 10_000, 30.0)
     assert costs.prefill_s(0, 10_000) == 0
-    costs.observe_turn(0, 10_000, 2.0)
+    time_turn(costs, 0, 10_000, 2.0)
     assert costs.prefill_s(0, 10_000) == pytest.approx(2.0)
     feed(costs, 1, random.Random(0))
     before_s = costs.prefill_s(0, 10_000)
-    costs.observe_turn(0, 10_000, 200.0)
+    time_turn(costs, 0, 10_000, 200.0)
     assert costs.prefill_s(0, 10_000) == before_s

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from aginfer.protocol import RankState, Work
+from aginfer.scheduler.model import Outcome, Turn
 
 _DECAY = 0.999
 _SWEEPS = 8
@@ -61,8 +62,10 @@ class CostModel:
         self._prefill.follow(rank.rank, rank.prefill)
         self._decode.follow(rank.rank, rank.decode)
 
-    def observe_turn(self, cached_tokens: int, tokens: int, first_token_s: float) -> None:
+    def observe_turn(self, turn: Turn, outcome: Outcome, now: float) -> None:
         """All there is to go by if the engine reports no timings. A hit's time is mostly queueing, so misses count."""
+        cached_tokens, tokens = outcome.cached_tokens or turn.cached_tokens, turn.prompt_tokens
+        first_token_s = (turn.first_token_at or now) - (turn.admitted_at or 0.0)
         if not self._is_timed and tokens - cached_tokens >= max(_LEAST_TOKENS, cached_tokens):
             self._prefill.add_bound((tokens - cached_tokens, (tokens**2 - cached_tokens**2) / 2, 1), first_token_s)
 

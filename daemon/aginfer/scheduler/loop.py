@@ -97,6 +97,8 @@ class ControlLoop:
 
     def on_view(self, view: EngineView) -> None:
         self._view, self._is_in_contact, self.support = view, True, view.state.support
+        for rank in view.state.ranks:
+            self.policy.costs.observe(rank)
         self.tracker.reconcile(view.owned_tokens, self._clock.time())
         self.wake()
 
@@ -111,11 +113,15 @@ class ControlLoop:
         self.wake()
         return self.tracker.end(program_id, self._clock.time())
 
-    def dismiss_held(self, verdict: Verdict) -> int:
-        waiters, self._waiters = self._waiters, {}
-        for tell in waiters.values():
+    def dismiss_held(self, verdict: Verdict, which: Callable[[Turn], bool] = lambda _: True) -> int:
+        dismissed = [self._waiters.pop(turn) for turn in list(filter(which, self._waiters))]
+        for tell in dismissed:
             tell(verdict)
-        return len(waiters)
+        return len(dismissed)
+
+    def let_in(self, which: Callable[[Turn], bool]) -> None:
+        """Admit held turns, whatever the gate would say."""
+        self._admit([Admission(turn, "open") for turn in self._waiters if which(turn)])
 
     # The life of a turn
 
@@ -136,6 +142,8 @@ class ControlLoop:
         self._waiters.pop(turn, None)
         if outcome and not self.takes_orders:
             self.shadow.on_served(turn, outcome)
+        if outcome and turn.admitted_at is not None:
+            self.policy.costs.observe_turn(turn, outcome, now)
         admissions = self.policy.on_finish(turn, outcome, now)
         self.tracker.finish(turn, outcome, now)
         self._admit(admissions)

@@ -63,6 +63,10 @@ class Turn:
     first_token_at: float | None = None
     cached_tokens: int = 0
     """What the engine was expected to find, when the turn was admitted."""
+    max_output_tokens: int | None = None
+    """The limit that its request gives."""
+    dp_rank: int | None = None
+    """Where it runs, if the engine has several data-parallel ranks. Its client may choose, or else the gate does."""
 
     @property
     def program(self) -> Program:

@@ -95,8 +95,6 @@ class Policy:
         if outcome and turn.admitted_at is not None:
             tokens = turn.prompt_tokens
             self.shares.charge(self.shares.account(turn.terms), self.costs.hit_s(tokens, outcome.output_tokens or 0))
-            cached_tokens = outcome.cached_tokens or turn.cached_tokens
-            self.costs.observe_turn(cached_tokens, tokens, (turn.first_token_at or now) - turn.admitted_at)
             self._reports_hits |= bool(outcome.cached_tokens)
             unforeseen_s = self._unforeseen_s(turn, outcome.cached_tokens)
         for rank in self._ranks:

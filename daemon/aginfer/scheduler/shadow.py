@@ -20,6 +20,14 @@ class CacheSize(NamedTuple):
     hbm_tokens: int
     dram_tokens: int
     """What the host adds. Copies of what is in HBM do not count."""
+    dp_ranks: int = 1
+    """The sizes are the sums over these."""
+    max_running: int | None = None
+    """The most requests that one rank decodes at once."""
+
+    @property
+    def tokens(self) -> int:
+        return self.hbm_tokens + self.dram_tokens
 
 
 @dataclass(slots=True)
@@ -61,13 +69,13 @@ class ShadowCache:
 
     def _correct(self, depth: int, *, is_hit: bool) -> None:
         """A miss near the top of the cache has another cause than its size."""
-        shown = depth / sum(self._size)
+        shown = depth / self._size.tokens
         is_surprise = shown > self.scale if is_hit else self.scale / 2 < shown < self.scale
         if is_surprise:
             self.scale = min(_MOST_SCALE, max(1 / _MOST_SCALE, self.scale + _LEARNING_RATE * (shown - self.scale)))
 
     def state(self) -> EngineState:
-        hbm_tokens, dram_tokens = (math.ceil(self.scale * tokens) for tokens in self._size)
+        hbm_tokens, dram_tokens = (math.ceil(self.scale * tokens) for tokens in self._size[:2])
         running = {turn.context: turn.prompt_tokens for turn in self._tracker.in_engine}
         units = [Unit(each.owner, None, tokens, ("hbm",), (each.owner,), True) for each, tokens in running.items()]
         depth = locked_tokens = sum(running.values())
@@ -78,7 +86,7 @@ class ShadowCache:
             tier: Tier = "hbm" if depth < hbm_tokens else "dram"
             tokens = max(0, min(entry.tokens, hbm_tokens + dram_tokens - depth))
             entry.depth = depth = depth + entry.tokens
-            if depth > _MOST_SCALE * sum(self._size):
+            if depth > _MOST_SCALE * self._size.tokens:
                 del self._entries[context]
             if self._tracker.contexts.get(context.owner) is not context:
                 unowned[tier] += tokens
