@@ -115,3 +115,38 @@ def test_groups_and_intervals_have_their_own_figures():
 def test_a_client_that_left_waited_only_until_then():
     summary = score([turn(100, left_s=110)], WINDOW)
     assert (summary.turns, summary.wait_max_s, summary.still_waiting) == (0, 10, 0)
+
+
+def score_job(records, idle=None, **settings):
+    settings = Settings(job_s=1, **settings)
+    return score_run(records, settings, settings.window, idle)
+
+
+def test_a_job_ends_with_its_last_slot():
+    records = [turn(0, 1, 2, slot=0), turn(3, 4, 10, slot=0, gap_s=1), turn(5, 29, 30, slot=1)]
+    summary = score_job(records, ONE_SECOND, programs=1, group=(Group(programs=1),), interval_s=15)
+    assert (summary.job_done_s, summary.job_mean_done_s, summary.window_s) == (30, 20, 30)
+    assert (summary.output_tokens_per_s, summary.wait_max_s, summary.pace_p10) == (3, 24, 1 / 25)
+    assert [group.summary.job_done_s for group in summary.groups] == [10, 30]
+
+
+def test_each_request_of_an_open_loop_is_a_slot_of_its_job():
+    summary = score_job([turn(0, 1, 8, program="r0"), turn(1, 2, 4, program="r1")])
+    assert (summary.job_done_s, summary.job_mean_done_s) == (8, 6)
+
+
+@pytest.mark.parametrize("spoiled", [turn(9, None, 9, error="refused"), turn(9), turn(3, 4)])
+def test_a_job_with_a_turn_that_was_not_served_is_not_done(spoiled):
+    summary = score_job([turn(0, 1, 2), spoiled])
+    assert (summary.job_done_s, summary.job_mean_done_s, summary.turns) == (None, None, 1)
+    assert summary.failed_requests == (spoiled.error is not None)
+
+
+def test_a_window_is_no_job():
+    assert score([turn(110, 111, 112)], WINDOW).job_done_s is None
+
+
+def test_time_for_each_output_token_includes_the_wait_and_turns_that_are_still_open():
+    served = [turn(100, 102, 103)] * 8
+    assert score([*served, turn(100, 101, 106), turn(10)], WINDOW).time_per_output_token_p90_s == 0.2
+    assert score([*served, turn(10), turn(10)], WINDOW).time_per_output_token_p90_s == 5

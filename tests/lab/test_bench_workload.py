@@ -4,7 +4,7 @@ import pytest
 
 from aginfer.lab.bench.instance import Instance
 from aginfer.lab.bench.prompts import WORDS, PromptBuilder
-from aginfer.lab.bench.settings import STANDARD, SYNTHETIC, Settings
+from aginfer.lab.bench.settings import STANDARD, SYNTHETIC, Group, Settings
 from aginfer.lab.bench.workload import Workload
 from aginfer.lab.traces.model import Program, Subagent, Trace, TraceError, Turn, to_runs
 from aginfer.lab.traces.synthetic import synthetic_trace
@@ -128,3 +128,51 @@ def test_prompt_text_follows_the_salt():
 def test_default_synthetic_workload_fits_a_small_engine():
     trace = synthetic_trace(0, SYNTHETIC.synthetic_tokens, SYNTHETIC.synthetic_turns)
     assert 256 < Workload(trace, SYNTHETIC).peak_prompt_tokens < 1024
+
+
+def job(slot):
+    return [(drawn.id, turn.index) for drawn in slot.instances for turn in drawn.turns()]
+
+
+def test_a_jobs_slot_stops_with_the_turn_that_passes_its_time():
+    # A turn takes a second for its output, and each but a program's first has a gap of two.
+    settings = {"nominal_output_tokens_per_s": 10, "nominal_prefill_tokens_per_s": 1e9, "job_s": 12.5}
+    for slot in workload(growing("a", 3), **settings).slots():
+        times_s = [turn.gap_s + 1 for drawn in slot.instances for turn in drawn.turns()]
+        assert sum(times_s[:-1]) < 12.5 < sum(times_s)
+
+
+def test_nominal_time_counts_new_tokens_and_not_repeated_ones():
+    turns = instance(growing("a", 2)).turns()
+    assert [turn.nominal_s for turn in turns] == pytest.approx([18 / 30_000 + 10 / 200, 2 + 18 / 30_000 + 10 / 200])
+
+
+def test_a_job_is_the_start_of_the_endless_draws_at_any_scale_of_time():
+    programs = [growing(str(n), n) for n in range(1, 20)]
+    slower = {"time_divisor": 1, "nominal_prefill_tokens_per_s": 6000, "nominal_output_tokens_per_s": 40}
+    jobs = [job(slot) for slot in workload(*programs, job_s=60).slots()]
+    assert [job(slot) for slot in workload(*programs, job_s=300, **slower).slots()] == jobs
+    for turns, slot in zip(jobs, workload(*programs).slots(), strict=True):
+        endless = ((drawn.id, turn.index) for drawn in slot.instances for turn in drawn.turns())
+        assert list(islice(endless, len(turns))) == turns
+
+
+@pytest.mark.parametrize(
+    ("job_s", "expected"), [(0.01, [[]]), (3, [[2, 3]]), (5, [[2, 4]]), (6.5, [[2, 4], []]), (9, [[2, 4], [], []])]
+)
+def test_subagents_spend_a_job_side_by_side(job_s, expected):
+    parent = growing("a", 3, subagents=tuple(Subagent(growing("b", turns), 0, 0) for turns in (2, 4)))
+    turns = instance(parent, Settings(subagents=True), budget_s=job_s).turns()
+    assert [[len(list(child.turns())) for child in turn.subagents] for turn in turns] == expected
+
+
+def test_an_open_loops_job_is_the_arrivals_within_it():
+    requests = [growing("r", 1, start_s=start_s) for start_s in (0, 40, 60)]
+    assert [job(slot) for slot in workload(*requests, open_loop=True, job_s=10).slots()] == [[("r0", 0)], [("r1", 0)]]
+
+
+def test_a_group_may_join_a_job_late_but_not_leave_it():
+    [_, late] = workload(growing("a", 2), programs=1, job_s=5, group=(Group(programs=1, from_s=50),)).slots()
+    assert late.start_s == 50 and job(late)
+    with pytest.raises(TraceError, match="does not apply to --job-s"):
+        workload(growing("a", 2), job_s=5, group=(Group(programs=1, until_s=3),))

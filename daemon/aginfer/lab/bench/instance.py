@@ -1,9 +1,11 @@
 """One replay of one program, in scaled tokens and seconds."""
 
+import math
 from collections.abc import Iterator
 from itertools import chain
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from aginfer.lab.bench.settings import Settings
 from aginfer.lab.traces.model import Program, Runs, Turn, split_runs
@@ -23,6 +25,8 @@ class ScaledTurn(Struct, frozen=True):
     stop: str
     tool: str | None
     subagents: tuple["Instance", ...]
+    nominal_s: float
+    """What the gap, the call and the slowest subagent take on a nominal idle engine."""
 
     def block_ids(self) -> Iterator[int]:
         return chain.from_iterable(self.blocks)
@@ -38,31 +42,48 @@ class Instance(Struct, frozen=True):
     first_turn: int = 0
     anonymous: bool = False
     """Its requests carry no program id."""
+    budget_s: float = math.inf
+    """What is left of its slot's job. The turn whose nominal time passes this is its last."""
 
     def turns(self) -> Iterator[ScaledTurn]:
         settings = self.settings
         children = self.program.subagents if settings.subagents else ()
         seen: set[int] = set()
+        left_s = self.budget_s
         for index in range(self.first_turn, len(self.program.turns)):
+            if left_s < 0:
+                return
             turn = self.program.turns[index]
             # The recorded gap spans the subagents' run. Where they are replayed, that time must not pass twice.
             replayed_s = max((child.duration_s for child in children if child.after_turn == index - 1), default=0.0)
-            gap_s = 0.0 if index == self.first_turn else max(0.0, turn.gap_s - replayed_s)
+            recorded_gap_s = 0.0 if index == self.first_turn else max(0.0, turn.gap_s - replayed_s)
+            gap_s = min(recorded_gap_s, settings.gap_cap_s) / settings.time_divisor
+            prompt_tokens = max(1, turn.prompt_tokens // settings.token_divisor)
+            output_tokens = max(1, turn.output_tokens // settings.token_divisor)
+            reusable_tokens = _visit(turn.blocks, seen) * self.block_tokens
+            nominal_s = gap_s + settings.nominal_s(prompt_tokens - reusable_tokens, output_tokens)
+            subagents = tuple(
+                replace(self, id=f"{self.id}-sub{n}", program=child.program, first_turn=0, budget_s=left_s - nominal_s)
+                for n, child in enumerate(children)
+                if child.after_turn == index and nominal_s <= left_s
+            )
+            nominal_s += max((child.nominal_s() for child in subagents), default=0.0)
+            left_s -= nominal_s
             yield ScaledTurn(
                 index=index,
-                gap_s=min(gap_s, settings.gap_cap_s) / settings.time_divisor,
-                prompt_tokens=max(1, turn.prompt_tokens // settings.token_divisor),
-                output_tokens=max(1, turn.output_tokens // settings.token_divisor),
+                gap_s=gap_s,
+                prompt_tokens=prompt_tokens,
+                output_tokens=output_tokens,
                 blocks=self._salted(turn),
-                reusable_tokens=_visit(turn.blocks, seen) * self.block_tokens,
+                reusable_tokens=reusable_tokens,
                 stop=turn.stop,
                 tool=turn.tool,
-                subagents=tuple(
-                    Instance(f"{self.id}-sub{number}", child.program, settings, self.block_tokens, self.block_offset)
-                    for number, child in enumerate(children)
-                    if child.after_turn == index
-                ),
+                subagents=subagents,
+                nominal_s=nominal_s,
             )
+
+    def nominal_s(self) -> float:
+        return sum(turn.nominal_s for turn in self.turns())
 
     def _salted(self, turn: Turn) -> Runs:
         shared, local = split_runs(turn.blocks, turn.shared_blocks)

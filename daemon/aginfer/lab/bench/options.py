@@ -44,6 +44,7 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "ramp_s": (SECONDS, "Time over which the slots start."),
     "warmup_s": (SECONDS, "Time before the measured window, the ramp included."),
     "window_s": (_POSITIVE, "Length of the measured window."),
+    "job_s": (_POSITIVE, "Run a fixed job and no window: each slot's turns would take this long on an idle engine."),
     "seed": (click.INT, "Seed of the draws."),
     "token_divisor": (_COUNT, "Divide token counts by this. It must divide the trace's block size."),
     "time_divisor": (_POSITIVE, "Divide gaps and arrival times by this."),
@@ -71,6 +72,8 @@ def workload_options(
         @functools.wraps(command)
         def with_workload(trace: tuple[Path, ...], **values: Any) -> None:
             given = {name: value for name in options if (value := values.pop(name)) is not None}
+            if "job_s" in given and given.keys() & {"warmup_s", "window_s"}:
+                raise click.UsageError("--job-s measures the whole run, so --warmup-s and --window-s do not apply.")
             try:
                 workload = _build(trace, replace(STANDARD if trace else synthetic, **given))
             except TraceError as error:
@@ -110,8 +113,9 @@ def command_words(context: click.Context, omit: tuple[str, ...] = ()) -> list[st
 
 
 def _build(paths: tuple[Path, ...], settings: Settings) -> Workload:
-    if settings.interval_s and not 1 <= settings.window_s / settings.interval_s <= _MOST_INTERVALS:
-        raise click.UsageError(f"--interval-s must fit in --window-s from 1 to {_MOST_INTERVALS:,} times.")
+    length, length_s = ("--job-s", settings.job_s) if settings.job_s else ("--window-s", settings.window_s)
+    if settings.interval_s and not 1 <= length_s / settings.interval_s <= _MOST_INTERVALS:
+        raise click.UsageError(f"--interval-s must fit in {length} from 1 to {_MOST_INTERVALS:,} times.")
     if not paths and settings.synthetic_tokens and settings.synthetic_turns:
         return Workload(synthetic_trace(settings.seed, settings.synthetic_tokens, settings.synthetic_turns), settings)
     if settings.synthetic_tokens or settings.synthetic_turns:

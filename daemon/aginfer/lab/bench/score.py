@@ -32,9 +32,16 @@ def score_run(records: Sequence[TurnRecord], settings: Settings, window: Window,
 
 
 def score(records: Sequence[TurnRecord], window: Window, idle: IdleCosts | None = None) -> Summary:
-    """Scores every turn that was open at some time in the window. Failures count from the start of the run."""
+    """Scores every turn that was open at some time in the window. Failures count from the start of the run.
+
+    A window with no end is a job's, and ends with the last thing that happened.
+    """
+    is_job = window.end_s == math.inf
+    done_s = _slots_done_s(records) if is_job else []
+    if is_job:
+        window = Window(window.start_s, max(map(_last_seen_s, records), default=0.0) or math.ulp(window.start_s))
     end_s = window.end_s
-    sent = [record for record in records if record.sent_s < end_s]
+    sent = [record for record in records if is_job or record.sent_s < end_s]
     failures = Counter(record.error for record in sent if record.error is not None)
     turns = [record for record in sent if record.error is None and _closed_s(record) >= window.start_s]
     finished = _finished(turns, window)
@@ -44,8 +51,9 @@ def score(records: Sequence[TurnRecord], window: Window, idle: IdleCosts | None 
         if _or_never(record.first_token_s) >= window.start_s
     )
     begun = [record for record in turns if _or_never(record.first_token_s) <= end_s]
-    paces = sorted(_paces(sent, window, idle)) if idle else []
+    paces = sorted(_paces(sent, window, idle, is_job)) if idle else []
     programs = _program_slowdowns(turns, end_s, idle) if idle else []
+    per_token_s = sorted(_age_s(record, end_s) / record.output_tokens for record in turns)
     cuts = [math.ceil(len(programs) * quarter / 4) for quarter in range(5)]
     window_s = end_s - window.start_s
     return Summary(
@@ -68,6 +76,9 @@ def score(records: Sequence[TurnRecord], window: Window, idle: IdleCosts | None 
         failures=dict(failures.most_common()),
         slowdown=_slowdown(programs),
         slowdown_by_quartile=[_slowdown(programs[cuts[quarter] : cuts[quarter + 1]]) for quarter in range(4)],
+        time_per_output_token_p90_s=percentile(per_token_s, 90) if per_token_s else None,
+        job_done_s=max(done_s, default=None),
+        job_mean_done_s=fmean(done_s) if done_s else None,
     )
 
 
@@ -82,6 +93,21 @@ def _or_never(time_s: float | None) -> float:
 
 def _closed_s(record: TurnRecord) -> float:
     return min(_or_never(record.done_s), _or_never(record.left_s))
+
+
+def _last_seen_s(record: TurnRecord) -> float:
+    return record.done_s or record.last_token_s or record.sent_s
+
+
+def _slots_done_s(records: Sequence[TurnRecord]) -> list[float]:
+    """When each slot of a job ended. It is empty unless every turn was served, since to fail is quicker."""
+    done_s: defaultdict[int | str, float] = defaultdict(float)
+    for record in records:
+        if record.done_s is None or record.error is not None:
+            return []
+        slot = record.program if record.slot is None else record.slot
+        done_s[slot] = max(done_s[slot], record.done_s)
+    return list(done_s.values())
 
 
 def _finished(records: Sequence[TurnRecord], window: Window) -> list[TurnRecord]:
@@ -99,14 +125,26 @@ def _stall_s(record: TurnRecord, end_s: float) -> float:
     return record.stall_s
 
 
-def _paces(records: Sequence[TurnRecord], window: Window, idle: IdleCosts) -> list[float]:
-    """For each slot, what its finished turns and their gaps would take on an idle engine, over the window's length."""
-    alone_s = {record.slot: 0.0 for record in records if record.slot is not None}
-    for record in _finished(records, window):
+def _paces(records: Sequence[TurnRecord], window: Window, idle: IdleCosts, is_job: bool) -> list[float]:
+    """For each slot, what its finished turns and their gaps would take on an idle engine, over the time that it had.
+
+    That is the window's length, or in a job the time from its first turn to its last.
+    """
+    by_slot: defaultdict[int, list[TurnRecord]] = defaultdict(list)
+    for record in records:
         if record.slot is not None:
-            turn_s = idle.turn_s(record.prompt_tokens, record.reusable_tokens, record.output_tokens)
-            alone_s[record.slot] += record.gap_s + turn_s
-    return [seconds / (window.end_s - window.start_s) for seconds in alone_s.values()]
+            by_slot[record.slot].append(record)
+    paces = []
+    for own in by_slot.values():
+        alone_s = sum(
+            record.gap_s + idle.turn_s(record.prompt_tokens, record.reusable_tokens, record.output_tokens)
+            for record in _finished(own, window)
+        )
+        span = window
+        if is_job:
+            span = Window(min(record.sent_s for record in own), min(max(map(_closed_s, own)), window.end_s))
+        paces.append(alone_s and alone_s / (span.end_s - span.start_s))
+    return paces
 
 
 def _gpu_s(records: Sequence[TurnRecord], window: Window, idle: IdleCosts | None) -> float:

@@ -1,12 +1,13 @@
 """The numbers that define a workload."""
 
+import math
 from typing import Literal
 
 from msgspec import Struct
 
 
 class Window(Struct, frozen=True):
-    """The measured part of a run, in seconds from its start."""
+    """The measured part of a run, in seconds from its start. A job's has no end until the job has run."""
 
     start_s: float
     end_s: float
@@ -29,7 +30,7 @@ class Group(Struct, frozen=True, kw_only=True):
 
 
 class Settings(Struct, frozen=True, kw_only=True):
-    """The defaults are the standard benchmark. Each field has an option of the same name."""
+    """The defaults are the standard benchmark. Each field but the nominal rates has an option of the same name."""
 
     programs: int = 48
     ramp_s: float = 30.0
@@ -46,6 +47,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     synthetic_turns: int | None = None
     group: tuple[Group, ...] = ()
     interval_s: float | None = None
+    job_s: float | None = None
+    """Makes the run a fixed job: each slot replays turns until their time on a nominal idle engine passes this."""
+    nominal_prefill_tokens_per_s: float = 30_000.0
+    nominal_output_tokens_per_s: float = 200.0
 
     @property
     def groups(self) -> tuple[Group, ...]:
@@ -53,7 +58,12 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     @property
     def window(self) -> Window:
+        if self.job_s is not None:
+            return Window(0.0, math.inf)
         return Window(self.warmup_s, self.warmup_s + self.window_s)
+
+    def nominal_s(self, new_tokens: int, output_tokens: int) -> float:
+        return new_tokens / self.nominal_prefill_tokens_per_s + output_tokens / self.nominal_output_tokens_per_s
 
 
 STANDARD = Settings()

@@ -38,6 +38,11 @@ class Summary(Struct, kw_only=True):
     slowdown_by_quartile: list[Slowdown | None]
     output_tokens_per_s_by_interval: list[float] = []
     groups: "list[GroupSummary]" = []
+    time_per_output_token_p90_s: float | None = None
+    """A turn's whole time, its wait included, over its output tokens."""
+    job_done_s: float | None = None
+    """When a job's last slot ended. A job in which a turn failed or never ended was not done."""
+    job_mean_done_s: float | None = None
     disk_written_gb_per_day: float | None = None
     """Only the simulator knows it."""
 

@@ -1,6 +1,7 @@
 """Draws the programs of a run. Nothing here depends on timing, so every arm gets the same draws."""
 
 import copy
+import math
 import random
 from collections.abc import Iterator
 from itertools import count
@@ -17,7 +18,7 @@ _ID_BITS = 65  # A trace may use 64-bit hashes as ids, signed or not.
 
 
 class Slot(Struct):
-    """Runs its instances one after another from `start_s`. They never run out in a closed loop."""
+    """Runs its instances one after another from `start_s`. In a closed loop they run out only in a job."""
 
     start_s: float
     instances: Iterator[Instance]
@@ -53,7 +54,9 @@ class Workload:
             )
         if self.open_loop and settings.group:
             raise TraceError(f"{trace.name} sets its own load, so --group does not apply to it")
-        if self.open_loop and (last_s := self._arrival_s(self.programs[-1])) < settings.warmup_s:
+        if settings.job_s is not None and any(group.until_s is not None for group in settings.group):
+            raise TraceError("A group's `until` does not apply to --job-s, in which every arm does the same turns")
+        if self.open_loop and (last_s := self._arrival_s(self.programs[-1])) < settings.window.start_s:
             raise TraceError(
                 f"{trace.name}: the last request arrives after {last_s:g} s, within the warm-up; "
                 "lower --warmup-s or --time-divisor"
@@ -78,7 +81,10 @@ class Workload:
         return other
 
     def slots(self) -> list[Slot]:
-        """Fresh slots in order of start, the same on every call. An open loop has one a request."""
+        """Fresh slots in order of start, the same on every call. An open loop has one a request.
+
+        Its job is the requests that arrive within `job_s`.
+        """
         settings = self.settings
         if not self.open_loop:
             starts = [
@@ -91,7 +97,7 @@ class Workload:
         return [
             Slot(start_s, iter([Instance(f"r{number}", program, settings, self.block_tokens, 0, anonymous=True)]))
             for number, program in enumerate(self.programs)
-            if (start_s := self._arrival_s(program)) < settings.window.end_s
+            if (start_s := self._arrival_s(program)) < (settings.job_s or settings.window.end_s)
         ]
 
     def _draws(self, slot: int, slots: int) -> Iterator[Instance]:
@@ -99,9 +105,16 @@ class Workload:
         # Drawing by length and joining midway starts the slot as a long-running server would find it.
         [program] = rng.choices(self.programs, [len(program.turns) for program in self.programs])
         first_turn = rng.randrange(len(program.turns))
+        job_s = self.settings.job_s
+        left_s = math.inf if job_s is None else job_s
         for draw in count():
             offset = (draw * slots + slot + 1) << _ID_BITS
-            yield Instance(f"s{slot}-p{draw}", program, self.settings, self.block_tokens, offset, first_turn)
+            instance = Instance(
+                f"s{slot}-p{draw}", program, self.settings, self.block_tokens, offset, first_turn, budget_s=left_s
+            )
+            yield instance
+            if job_s is not None and (left_s := left_s - instance.nominal_s()) < 0:
+                return
             program, first_turn = rng.choice(self.programs), 0
 
     def _arrival_s(self, program: Program) -> float:
