@@ -12,6 +12,7 @@ PROTOCOL = 1
 SGLANG_VERSION = "1.0.1"
 PROGRAM_HEADER = "x-aginfer-program"
 TOKEN_HEADER = "x-aginfer-token"
+TOKEN_VARIABLE = "AGINFER_TOKEN"
 EXIT_CONFIG = 78
 """The exit status for a fault that no restart can cure (EX_CONFIG in sysexits.h)."""
 

@@ -27,6 +27,7 @@ class Settings:
     dump_dir: Path
     record: Path | None = None
     classes: Path | None = None
+    allow_origins: str | None = None
     keepalive_after_s: float
     drain_s: float
     max_programs: int

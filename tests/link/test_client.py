@@ -26,7 +26,7 @@ def attempts(monkeypatch):
 
 
 def test_the_daemon_sees_a_network_error(attempts):
-    client = control_client(SimpleNamespace(engine_url=URL, token=None, engine_api_key=None))
+    client = control_client(SimpleNamespace(engine_url=URL, engine_kind="aginfer", token="t", engine_api_key=None))
     with pytest.raises(httpx.NetworkError, match="getpeername"):
         asyncio.run(client.get("/aginfer/state"))
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import httpx
 
+from aginfer.protocol import TOKEN_HEADER
+from harness.processes import TOKEN
 from harness.stages import until
 
 PROBED = {"token_ids_logprob": list(range(100, 116))}
@@ -58,9 +60,11 @@ class Answer:
 
 
 class Client(httpx.AsyncClient):
-    def __init__(self, url, **options):
+    def __init__(self, url, token=TOKEN, **options):
         limits = httpx.Limits(max_connections=None, keepalive_expiry=2)
         super().__init__(base_url=url, timeout=120, trust_env=False, limits=limits, **options)
+        if token:
+            self.headers.setdefault(TOKEN_HEADER, token)
 
     async def call(self, method, path, body=None):
         reply = await self.request(method, path, json=body)

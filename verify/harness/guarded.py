@@ -1,4 +1,4 @@
-"""A second real engine, set up as in production: with a token, an API key, an admin key and a disk that fills.
+"""A second real engine, set up as in production: with an API key, an admin key and a disk that fills.
 
 Stages that replace its weights, damage its disk or kill it use this one, and leave the shared one alone.
 """
@@ -6,25 +6,24 @@ Stages that replace its weights, damage its disk or kill it use this one, and le
 import contextlib
 import functools
 
-from aginfer.protocol import TOKEN_HEADER
 from harness.clients import EngineClient
 from harness.daemons import run_daemon
 from harness.engines import AUDITS, STALLABLE, Engine, start_engine
 from harness.processes import Process
 
-TOKEN, KEY = "the-token", "sk-the-key"
+KEY = "sk-the-key"
 """The one key is also the admin key, so nothing but the proxy stands between a client and the admin routes."""
 BEARER = {"authorization": f"Bearer {KEY}"}
 AUTHORISED = f"authorization: Bearer {KEY}".encode()
 DISK_BYTES = 4_000_000
-DAEMON_ENV = {"AGINFER_TOKEN": TOKEN, "AGINFER_ENGINE_API_KEY": KEY}
+DAEMON_ENV = {"AGINFER_ENGINE_API_KEY": KEY}
 # With one thread it keeps its pace while the harness and a daemon share its cores.
-_ENV = {"OMP_NUM_THREADS": "1", "AGINFER_TOKEN": TOKEN, "AGINFER_DISK_GB": str(DISK_BYTES / 1e9)}
+_ENV = {"OMP_NUM_THREADS": "1", "AGINFER_DISK_GB": str(DISK_BYTES / 1e9)}
 
 
 class GuardedEngine(Engine):
     def connect(self):
-        return EngineClient(self.url, headers=BEARER | {TOKEN_HEADER: TOKEN})
+        return EngineClient(self.url, headers=BEARER)
 
     @contextlib.asynccontextmanager
     async def client(self):

@@ -16,6 +16,9 @@ from pathlib import Path
 import httpx
 
 AGINFER = [sys.executable, "-m", "aginfer"]
+TOKEN = os.environ.get("AGINFER_TOKEN") or "the-token"
+"""What every process is given, and every client sends, unless it is told otherwise."""
+NO_TOKEN = {"AGINFER_TOKEN": ""}
 _PASSED_ON = ("AGINFER_ALLOW_UNTESTED_SGLANG",)
 _ports_given = set()
 
@@ -50,6 +53,8 @@ class Process:
         self._log = scratch() / "log"
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("AGINFER_")}
         inherited |= {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+        # A process that is given no token must not come upon the real user's.
+        inherited |= {"AGINFER_TOKEN": TOKEN, "XDG_STATE_HOME": str(Path(_scratch_root(), "state"))}
         with self._log.open("wb") as log:
             self.popen = subprocess.Popen(
                 [str(part) for part in command],

@@ -5,11 +5,13 @@ import time
 
 import httpx
 
+from aginfer.protocol import TOKEN_HEADER
+from harness.processes import TOKEN
 from harness.round_trip import check_accounts
 
 if __name__ == "__main__":
     url, count, hz = sys.argv[1:]
-    with httpx.Client(base_url=url, timeout=60, trust_env=False) as client:
+    with httpx.Client(base_url=url, headers={TOKEN_HEADER: TOKEN}, timeout=60, trust_env=False) as client:
         start = time.monotonic()
         for tick in range(int(count)):
             time.sleep(max(0, start + tick / float(hz) - time.monotonic()))

@@ -31,7 +31,7 @@ from harness.daemons import run_daemon, serving
 from harness.engines import shared_engine
 from harness.fake_engine import CHAT, fake_engine
 from harness.gpus import BROKEN_DRIVER, nvidia_smi
-from harness.processes import Process, free_port, scratch
+from harness.processes import TOKEN, Process, free_port, scratch
 from harness.stages import main, until
 
 ROOT = Path(__file__).parents[2]
@@ -53,7 +53,7 @@ def installed_here(path):
 def parse(arguments):
     """The settings that the real command line makes of some arguments. It raises on any that it does not know."""
     name, *rest = arguments
-    return cli.commands[name].make_context(name, rest).params
+    return cli.get_command(None, name).make_context(name, rest).params
 
 
 async def stage_systemd_units_are_valid():
@@ -289,7 +289,7 @@ async def stage_supervisor_restarts_the_daemon_of_a_frozen_engine():
         again = await client.turn(f"agent-{number}", prompt, 2)
         assert again.same_as(first) and again.cached
 
-    settings = {"port": shared.daemon_port, "dump_dir": dumps, "token": SECRET_KEY, "engine_api_key": SECRET_KEY}
+    settings = {"port": shared.daemon_port, "dump_dir": dumps, "engine_api_key": SECRET_KEY}
     url, headers = f"http://127.0.0.1:{shared.daemon_port}", {"authorization": f"Bearer {SECRET_KEY}"}
     async with shared.client(), Client(url, headers=headers) as client:
         with supervised(shared.url, folder, sustained_escalate_fails=2, sustained_escalate_age_s=4, **settings) as boss:
@@ -314,7 +314,7 @@ async def stage_supervisor_restarts_the_daemon_of_a_frozen_engine():
     assert dump["counters"]["outbound_consecutive_failures"] >= 2 and dump["counters"]["outbound_oldest_age_ms"] >= 4000
     assert dump["queue"]["in_flight"] and dump["settings"]["engine_url"] == shared.url
     assert dump["recent_errors"][-1]["error"] == "no answer"
-    assert not any(secret in text + log for secret in (SECRET_PROMPT, SECRET_KEY))
+    assert not any(secret in text + log for secret in (SECRET_PROMPT, SECRET_KEY, TOKEN))
     summary = next(json.loads(line) for line in log.splitlines() if "daemon_obs_summary" in line)
     assert summary["outbound_depth_max"] >= 1
     return f"clients saw {', '.join(sorted(set(errors))) or 'only 5xx replies'}, and kept their KV"

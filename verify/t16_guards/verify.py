@@ -11,8 +11,9 @@ from harness.apis import ROUTES, request_body, words
 from harness.clients import Client, tokens
 from harness.daemons import run_daemon
 from harness.fake_engine import CHAT, fake_engine
-from harness.guarded import AUTHORISED, BEARER, KEY, TOKEN, guarded_engine, guarded_stack
+from harness.guarded import AUTHORISED, BEARER, KEY, guarded_engine, guarded_stack
 from harness.holding import busy_stack, cold, hold
+from harness.processes import TOKEN
 from harness.stages import main, until
 from harness.wire import check_refusal, connection, exchange, head, message, read_reply
 
@@ -22,6 +23,7 @@ DAEMON_CONTROL = (
     *("GET thresholds", "PUT thresholds", "GET mode", "PUT mode"),
 )
 MAX_BODY_BYTES = 64 << 20
+WITH_TOKEN = f"x-aginfer-token: {TOKEN}".encode()
 
 
 async def statuses(client, routes, headers):
@@ -32,7 +34,7 @@ async def statuses(client, routes, headers):
 async def stage_both_sides_need_the_token_and_keys_reach_the_engine():
     async with guarded_stack() as (daemon, engine):
         for side, routes in ((daemon, DAEMON_CONTROL), (engine, ENGINE_CONTROL)):
-            async with Client(side.base_url, headers=BEARER) as stranger:
+            async with Client(side.base_url, token=None, headers=BEARER) as stranger:
                 for offered in ({}, *({"x-aginfer-token": guess} for guess in ("", TOKEN[:-1], b"\xe9"))):
                     assert await statuses(stranger, routes, offered) == {401}
                 assert 401 not in await statuses(stranger, routes, {"x-aginfer-token": TOKEN})
@@ -81,7 +83,7 @@ async def stage_a_stranger_is_refused_unread_and_leaves_nothing():
 async def stage_unfinished_requests_are_bounded():
     async def stall(route, size_bytes):
         reader, writer = await connections.enter_async_context(connection(daemon))
-        writer.write(head(route.encode(), b"content-length: %d" % (size_bytes + 1)) + bytes(size_bytes))
+        writer.write(head(route.encode(), b"content-length: %d" % (size_bytes + 1), WITH_TOKEN) + bytes(size_bytes))
         return await read_reply(reader)
 
     async with fake_engine() as engine, contextlib.AsyncExitStack() as connections:
@@ -104,13 +106,24 @@ async def stage_unfinished_requests_are_bounded():
                 check_refusal(await stall(route, 10), route, 408)
 
 
-async def stage_without_a_token_control_is_for_loopback():
-    """The request comes from loopback, as from a reverse proxy, and the header stands for where it began."""
-    async with fake_engine() as engine, run_daemon(engine.url, env={"FORWARDED_ALLOW_IPS": "*"}) as daemon:
-        assert 401 not in await statuses(daemon, DAEMON_CONTROL, {})
-        for origin in ("192.0.2.1", "127.0.0.1, 192.0.2.1"):
-            assert await statuses(daemon, DAEMON_CONTROL, {"x-forwarded-for": origin}) == {401}
-        assert (await daemon.post(ROUTES[0], json=CHAT, headers={"x-forwarded-for": "192.0.2.1"})).is_success
+async def stage_an_operators_unknown_field_is_refused_and_the_engines_is_not():
+    thresholds = {"theta_lo": 0.5, "theta_hi": 0.6, "theta_crit": 0.7}
+    bodies = {"PUT mode": {"mode": "observe"}, "PUT thresholds": thresholds}
+    async with busy_stack() as (daemon, _):
+        held = await hold(daemon, ROUTES[0], "p")
+        for route in set(DAEMON_CONTROL) - {"POST event"}:
+            (verb, name), body = route.split(), bodies.get(route, {})
+            reply = await daemon.request(verb, f"/aginfer/{name}", json=body | {"clas": "batch"})
+            assert reply.status_code == 400 and "`clas`" in reply.text, route
+            assert (await daemon.request(verb, f"/aginfer/{name}?class=batch", json=body)).status_code == 400, route
+        for body in (b'{"class": null}', b'{"class": ""}', b'{"class": "bath"}', b"class=batch", b"null", b"[]"):
+            assert (await daemon.post("/aginfer/abort_held", content=body)).status_code == 400, body
+        assert await daemon.call("GET", "/aginfer/mode") == {"mode": "active"}
+        assert await daemon.call("GET", "/aginfer/thresholds") != thresholds
+        assert await daemon.is_in_state("p", "paused")
+        await daemon.call("POST", "/aginfer/event", {"kind": "threshold", "from_a_later_release": 1})
+        assert await daemon.call("POST", "/aginfer/abort_held", {"class": "default"}) == {"aborted": 1}
+        check_refusal(await held, ROUTES[0], 503)
 
 
 async def stage_no_spelling_reaches_an_admin_route():
@@ -188,7 +201,7 @@ async def stage_body_and_id_limits():
 
 async def stage_held_limits_and_abort():
     flags = "--max-held", 2, "--max-held-mib", 1, "--max-programs", 4
-    async with busy_stack(*flags, env={"AGINFER_TOKEN": TOKEN}) as (daemon, engine):
+    async with busy_stack(*flags) as (daemon, engine):
         # The second round fits only if the first gave back its places and bytes.
         for _ in range(2):
             held = {ROUTES[0]: await hold(daemon, ROUTES[0], "large", 700_000)}

@@ -14,7 +14,6 @@ import pytest
 from aiohttp import web
 
 from harness.apis import ROUTES
-from harness.clients import Client
 from harness.daemons import DaemonClient, run_daemon
 from harness.fake_engine import CHAT, fake_engine
 from harness.holding import busy_stack, hold
@@ -133,21 +132,29 @@ async def kill_the_engine(client):
     await check_all_end(workers)
 
 
-async def stage_serve_restarts_a_dead_engine_and_guards_its_pair():
+async def stage_serve_restarts_a_dead_engine():
     async with serve("any", folder_with_stand_in()) as client:
         await check_serves(client, 1)
         await kill_the_engine(client)
         await check_serves(client, 2)
         assert len(launched(client.process, "daemon")) == 1
 
-        token = psutil.Process(launched(client.process, "engine")[-1]).environ()["AGINFER_TOKEN"]
-        assert (await client.get("/aginfer/programs")).status_code == 401
-        async with Client(client.base_url, headers={"x-aginfer-token": token}) as operator:
-            assert (await operator.call("GET", "/aginfer/programs"))["programs"]
+
+async def stage_sighup_with_no_classes_stops_nothing():
+    async with fake_engine() as engine, run_daemon(engine.url) as daemon:
+        daemon.process.popen.send_signal(signal.SIGHUP)
+        await until(lambda: "nothing_to_reload" in daemon.process.log, "the daemon has taken the signal")
+        assert (await daemon.post(ROUTES[0], json=CHAT)).is_success
+    async with serve("any", folder_with_stand_in()) as client:
+        await until(lambda: launched(client.process, "daemon"), "the daemon is launched, and is still starting")
+        client.process.popen.send_signal(signal.SIGHUP)
+        await until(lambda: "nothing_to_reload" in client.process.log, "the signal is passed on")
+        await check_serves(client, 1)
+        assert len(launched(client.process, "daemon")) == 1
 
 
 async def stage_serve_leaves_no_child():
-    for number, status in ((signal.SIGTERM, 0), (signal.SIGHUP, 0), (signal.SIGKILL, -signal.SIGKILL)):
+    for number, status in ((signal.SIGTERM, 0), (signal.SIGKILL, -signal.SIGKILL)):
         async with serve("any", folder_with_stand_in()) as client:
             await check_serves(client, 1)
             children = descendants(client.process.popen.pid)

@@ -5,7 +5,7 @@ from pkgutil import resolve_name
 import click
 
 _COMMANDS = {
-    **dict.fromkeys(("serve", "daemon", "engine", "doctor"), "aginfer.cli.services"),
+    **dict.fromkeys(("serve", "daemon", "engine", "doctor", "token"), "aginfer.cli.services"),
     "plan": "aginfer.lab.plan.command",
     "bench": "aginfer.lab.bench.command",
     "simulate": "aginfer.lab.simulator.command",

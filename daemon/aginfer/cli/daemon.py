@@ -8,7 +8,6 @@ import signal
 import socket
 from collections.abc import Iterable, Iterator
 from functools import partial
-from pathlib import Path
 
 import structlog
 import uvicorn
@@ -16,6 +15,7 @@ from starlette.routing import Route
 
 from aginfer.classes_file import read_classes
 from aginfer.cli.launch.host import listen
+from aginfer.control_token import own_token
 from aginfer.errors import DeploymentError
 from aginfer.link.best_source import BestSource
 from aginfer.link.client import control_client
@@ -84,6 +84,8 @@ async def run_daemon(settings: Settings) -> int:
 class _Daemon:
     def __init__(self, settings: Settings, upstream: Upstream) -> None:
         self._settings = settings
+        self._reload_asked = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reload_asked.set)
         try:
             thresholds = Thresholds(settings.theta_lo, settings.theta_hi, settings.theta_crit)
         except ValueError as error:
@@ -106,7 +108,8 @@ class _Daemon:
         metrics.registry.register(Gauges(self._loop, self._queue, self._sender, self._classes))
         self._sampler = Sampler(self._loop, metrics.history)
 
-        control = ControlRoutes(settings.token, self._driver, self._reader, self._health, metrics, self._proxy.uploads)
+        token, uploads = own_token(settings.token), self._proxy.uploads
+        control = ControlRoutes(token, self._driver, self._reader, self._health, metrics, uploads, self._classes)
         status = Status(self._loop, self._reader, self._sender, metrics.history)
         feed = Route("/aginfer/page", control.guard(Feed(self._loop, metrics.history, status, self._classes).serve))
         config = uvicorn.Config(
@@ -119,8 +122,6 @@ class _Daemon:
             server_header=False,
             backlog=4096,
             timeout_keep_alive=_KEEP_ALIVE_S,
-            # Left unset, a variable of uvicorn's could let any peer claim to be on loopback.
-            forwarded_allow_ips=["127.0.0.1", "::1"],
         )
         self._server = _Server(config)
         self._stopping = asyncio.Event()
@@ -155,9 +156,7 @@ class _Daemon:
         async with self._client:
             reading = self._reader.run(self._loop, self._on_contact, partial(self._sender.count_failure, "state"))
             jobs = [reading, self._driver.run(), self._sender.run(), self._fuse(), log_summaries(self._queue)]
-            jobs.append(self._sampler.run())
-            if self._settings.classes:
-                jobs.append(self._reload_classes(self._settings.classes))
+            jobs += self._sampler.run(), self._reload_classes()
             if os.environ.get("NOTIFY_SOCKET"):
                 from aginfer.telemetry.systemd import notify_systemd
 
@@ -175,11 +174,12 @@ class _Daemon:
             if isinstance(result, DeploymentError):
                 raise result
 
-    async def _reload_classes(self, path: Path) -> None:
-        asked = asyncio.Event()
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, asked.set)
-        while await asked.wait():
-            asked.clear()
+    async def _reload_classes(self) -> None:
+        while await self._reload_asked.wait():
+            self._reload_asked.clear()
+            if (path := self._settings.classes) is None:
+                log.info("nothing_to_reload", hint="SIGHUP reads the file of --classes again, and none was given")
+                continue
             try:
                 classes = await asyncio.to_thread(read_classes, path)
             except DeploymentError as error:

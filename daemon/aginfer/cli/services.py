@@ -1,8 +1,8 @@
-"""`aginfer serve`, `daemon`, `engine` and `doctor`."""
+"""`aginfer serve`, `daemon`, `engine`, `doctor` and `token`."""
 
 import asyncio
 import os
-import secrets
+import signal
 import sys
 from dataclasses import fields
 from functools import partial
@@ -22,9 +22,10 @@ from aginfer.cli.launch.host import raise_file_limit
 from aginfer.cli.launch.summary import summary
 from aginfer.cli.launch.supervisor import Child, supervise
 from aginfer.cli.options import PORT, ServiceCommand, daemon_options, engine_options, option, variable
+from aginfer.control_token import chosen_token, own_token
 from aginfer.errors import DeploymentError
 from aginfer.option_types import http_url, secret
-from aginfer.protocol import EXIT_CONFIG
+from aginfer.protocol import EXIT_CONFIG, TOKEN_VARIABLE
 from aginfer.settings import Settings
 from aginfer.status.dump import make_dumps_private
 from aginfer.telemetry.logs import configure_logging
@@ -42,6 +43,7 @@ _ENGINE_GRACE_S = 5.0
 @daemon_options
 def daemon(**options: Any) -> None:
     """Run the sidecar alone, under a supervisor of your own."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     settings = Settings(**options)
     if settings.cache_tokens and settings.engine_kind != "stock":
         raise DeploymentError("--cache-tokens is for --engine-kind stock. The plugin reports the size.")
@@ -59,6 +61,8 @@ def daemon(**options: Any) -> None:
 def engine(aginfer_notify_url: str, **options: Any) -> None:
     """Run patched SGLang alone. Flags after `--` go to SGLang, and override aginfer's defaults."""
     command, env = engine_command(EngineOptions(notify_url=aginfer_notify_url, **options))
+    # The plugin would find the same token, but a fault in that is better met before the model has loaded.
+    own_token(chosen_token())
     os.execve(command[0], command, env)
 
 
@@ -68,13 +72,14 @@ def engine(aginfer_notify_url: str, **options: Any) -> None:
 @daemon_options
 def serve(engine_port: int, **options: Any) -> None:
     """Run the engine and the daemon, and restart either if it dies. Flags after `--` go to SGLang."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     if options["classes"]:
         read_classes(options["classes"])
     preflight(_plan(engine_port=engine_port, **options))
     daemon_settings = {field.name: options.pop(field.name, None) for field in fields(Settings)}
     daemon_settings["engine_url"] = engine_url = f"http://{_LOOPBACK}:{engine_port}"
-    chosen_token = daemon_settings["token"]
-    daemon_settings["token"] = token = chosen_token or secrets.token_urlsafe()
+    is_token_chosen = bool(daemon_settings["token"])
+    daemon_settings["token"] = token = own_token(daemon_settings["token"])
     daemon_settings["engine_api_key"] = daemon_settings["engine_api_key"] or _api_key_among(options["sglang_flags"])
     settings = Settings(**daemon_settings)
     configure_logging(settings.log_level)
@@ -84,18 +89,13 @@ def serve(engine_port: int, **options: Any) -> None:
     command, env = engine_command(EngineOptions(host=_LOOPBACK, port=engine_port, notify_url=url, **options))
     if known_support().level == "gated":
         daemon_settings["engine_kind"] = "stock"
-    # A token made up here is known nowhere else, and dies with this process. A chosen one is never logged.
-    page_url = f"{url}/" if chosen_token else f"{url}/#token={token}"
-    log.info("live_page", url=page_url)
+    log.info("live_page", url=f"{url}/")
     # Settings travel as variables, which keeps the secrets out of the process list.
     variables = {variable(name): str(value) for name, value in daemon_settings.items() if value is not None}
-    engine_child = Child("engine", command, env | {"AGINFER_TOKEN": token}, f"{engine_url}/ready", _ENGINE_GRACE_S)
+    engine_child = Child("engine", command, env | {TOKEN_VARIABLE: token}, f"{engine_url}/ready", _ENGINE_GRACE_S)
     daemon_command = [sys.executable, "-m", "aginfer", "daemon"]
-    reload = asyncio.Event() if settings.classes else None
-    daemon_child = Child(
-        "daemon", daemon_command, os.environ | variables, f"{url}/health", settings.drain_s + 3, reload
-    )
-    sys.exit(asyncio.run(supervise(engine_child, daemon_child, url, partial(summary, url, token, page_url))))
+    daemon_child = Child("daemon", daemon_command, os.environ | variables, f"{url}/health", settings.drain_s + 3)
+    sys.exit(asyncio.run(supervise(engine_child, daemon_child, url, partial(summary, url, token, is_token_chosen))))
 
 
 @click.command(cls=ServiceCommand)
@@ -104,7 +104,7 @@ def serve(engine_port: int, **options: Any) -> None:
 @option("--port", PORT, 8300, "The daemon's port.")
 @option("--engine-port", PORT, 30000, "The engine's port, on loopback.")
 @option("--engine-url", http_url, None, "Check this running engine, and not the machine.", metavar="URL")
-@option("--token", secret, None, "That engine's token. Prefer the variable.", metavar="TEXT")
+@option("--token", secret, None, "Its token, if it is not this host's. Prefer the variable.", metavar="TEXT")
 @option("--engine-api-key", secret, None, "Its --api-key, if it has one.", metavar="TEXT")
 def doctor(engine_url: str | None, token: str | None, engine_api_key: str | None, **options: Any) -> None:
     """Say why `aginfer serve` will or will not start here with these flags, and what to do about it."""
@@ -115,6 +115,15 @@ def doctor(engine_url: str | None, token: str | None, engine_api_key: str | None
         click.echo(finding)
         failed |= finding.level == "FAIL"
     sys.exit(EXIT_CONFIG if failed else 0)
+
+
+@click.command()
+def token() -> None:
+    """Print the token that the live page and the routes under /aginfer/ ask for.
+
+    It is AGINFER_TOKEN if that is set, and otherwise this user's token on this host. Run it as the daemon's user.
+    """
+    click.echo(own_token(chosen_token()))
 
 
 def _plan(**options: Any) -> Plan:

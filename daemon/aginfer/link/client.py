@@ -2,6 +2,7 @@
 
 import httpx
 
+from aginfer.control_token import token_for
 from aginfer.protocol import TOKEN_HEADER
 from aginfer.settings import Settings
 
@@ -20,8 +21,8 @@ class _Transport(httpx.AsyncHTTPTransport):
 
 def control_client(settings: Settings) -> httpx.AsyncClient:
     headers = {"content-type": "application/json"}
-    if settings.token:
-        headers[TOKEN_HEADER] = settings.token
+    if settings.engine_kind != "stock" and (token := token_for(settings.engine_url, settings.token)):
+        headers[TOKEN_HEADER] = token
     if settings.engine_api_key:
         headers["authorization"] = f"Bearer {settings.engine_api_key}"
     # SGLang closes a connection that idles for 5 s, so ours must expire first.

@@ -5,6 +5,7 @@ import time
 import httpx
 import msgspec
 
+from aginfer.control_token import MISMATCH_FIX
 from aginfer.link.reader import Mismatch
 from aginfer.protocol import PROTOCOL, EngineState
 from aginfer.scheduler.loop import STALE_AFTER_S
@@ -32,7 +33,7 @@ class PluginSource:
                 "To schedule for it as it is, pass --engine-kind stock"
             )
         if reply.status_code in (401, 403):
-            raise Mismatch("refuses the token: give both sides the same AGINFER_TOKEN, and check --engine-api-key")
+            raise Mismatch(f"refuses the token: {MISMATCH_FIX}, and check --engine-api-key")
         reply.raise_for_status()
         try:
             if (protocol := msgspec.json.decode(reply.content, type=_Versioned).protocol) != PROTOCOL:

@@ -1,8 +1,9 @@
 """The daemon's own routes: probes, metrics, and control under /aginfer/."""
 
 import time
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from typing import Any, TypeVar
 from urllib.parse import unquote_to_bytes
 
 import msgspec
@@ -14,12 +15,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from aginfer.control_token import DENIAL, is_valid
 from aginfer.link.driver import Driver
 from aginfer.link.reader import StateReader
-from aginfer.protocol import TOKEN_HEADER, ApplyFailedEvent, Event, Thresholds, control_denial
+from aginfer.protocol import TOKEN_HEADER, ApplyFailedEvent, Event, Thresholds
 from aginfer.proxy.body import Uploads
 from aginfer.proxy.errors import json_response
 from aginfer.proxy.identity import canonical_id
+from aginfer.scheduler.classes import TrafficClass
 from aginfer.settings import Mode
 from aginfer.status.health import Health
 from aginfer.status.page.overview import overview
@@ -29,6 +32,7 @@ from aginfer.telemetry.metrics import Metrics
 
 log = structlog.get_logger()
 Handler = Callable[[Request], Awaitable[Response]]
+_Action = Callable[[Request, Any], Response]
 T = TypeVar("T")
 
 _MAX_BODY_BYTES = 1 << 20
@@ -43,19 +47,32 @@ class _AnyText(PathConvertor):
 register_url_convertor("text", _AnyText())
 
 
-class _ModeBody(msgspec.Struct):
+class _Fields(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The body of an operator's request. To ignore a field, such as a filter, would be to do what was not asked."""
+
+
+class _ModeFields(_Fields, frozen=True):
     mode: Mode
+
+
+class _AbortFields(_Fields, frozen=True):
+    class_name: str | msgspec.UnsetType = msgspec.field(default=msgspec.UNSET, name="class")
+
+
+class _ThresholdFields(Thresholds, frozen=True, forbid_unknown_fields=True):
+    pass
 
 
 class ControlRoutes:
     def __init__(
         self,
-        token: str | None,
+        token: str,
         driver: Driver,
         reader: StateReader,
         health: Health,
         metrics: Metrics,
         uploads: Uploads,
+        classes: Callable[[], Iterable[TrafficClass]],
     ) -> None:
         self._token = token
         self._driver = driver
@@ -64,35 +81,36 @@ class ControlRoutes:
         self._health = health
         self._metrics = metrics
         self._uploads = uploads
+        self._classes = classes
 
     def routes(self) -> list[Route]:
-        guarded: list[tuple[str, list[str], Handler]] = [
-            ("event", ["POST"], self._event),
-            ("state", ["GET"], self._state),
-            ("sizing", ["GET"], self._sizing),
-            ("thresholds", ["GET", "PUT"], self._thresholds),
-            ("mode", ["GET", "PUT"], self._mode),
-            ("overview", ["GET"], self._overview),
-            ("programs", ["GET"], self._programs),
-            ("programs/{id:text}", ["DELETE"], self._end_program),
-            ("abort_held", ["POST"], self._abort_held),
+        for_operators: list[tuple[str, str, type, _Action]] = [
+            ("GET", "state", _Fields, self._state),
+            ("GET", "sizing", _Fields, self._sizing),
+            ("GET", "thresholds", _Fields, self._thresholds),
+            ("PUT", "thresholds", _ThresholdFields, self._put_thresholds),
+            ("GET", "mode", _Fields, self._mode),
+            ("PUT", "mode", _ModeFields, self._put_mode),
+            ("GET", "overview", _Fields, self._overview),
+            ("GET", "programs", _Fields, self._programs),
+            ("DELETE", "programs/{id:text}", _Fields, self._end_program),
+            ("POST", "abort_held", _AbortFields, self._abort_held),
         ]
         return [
             Route("/health", self._health_probe),
             Route("/ready", self._ready_probe),
             Route("/metrics", self._metrics_page),
-            *(Route(f"/aginfer/{path}", self.guard(handler), methods=methods) for path, methods, handler in guarded),
+            Route("/aginfer/event", self.guard(self._event), methods=["POST"]),
+            *(
+                Route(f"/aginfer/{path}", self.guard(partial(self._act, kind, action)), methods=[method])
+                for method, path, kind, action in for_operators
+            ),
         ]
 
     def guard(self, handler: Handler) -> Handler:
         async def guarded(request: Request) -> Response:
-            peer = request.client.host if request.client else None
-            if denial := control_denial(self._token, request.headers.get(TOKEN_HEADER), peer):
-                raise HTTPException(401, denial)
-            # A browser on this host is on loopback too, and sends a plain POST for any site without asking first.
-            origin = request.headers.get("origin")
-            if not self._token and origin and origin.partition("://")[2] != request.headers.get("host"):
-                raise HTTPException(401, "control routes are closed to other origins")
+            if not is_valid(request.headers.get(TOKEN_HEADER), self._token):
+                raise HTTPException(401, DENIAL)
             return await handler(request)
 
         return guarded
@@ -115,37 +133,47 @@ class ControlRoutes:
         self._reader.wake()
         return json_response({})
 
-    async def _state(self, _: Request) -> Response:
+    async def _act(self, kind: type, action: _Action, request: Request) -> Response:
+        if request.query_params:
+            raise HTTPException(400, "this route takes no query. Fields go in a JSON body")
+        return action(request, await self._decode(request, kind))
+
+    def _state(self, *_: object) -> Response:
         if self._reader.last_body is None:
             raise HTTPException(503, "the engine has not answered yet")
         return Response(self._reader.last_body, media_type="application/json")
 
-    async def _sizing(self, _: Request) -> Response:
+    def _sizing(self, *_: object) -> Response:
         if (view := self._loop.view) is None:
             raise HTTPException(503, "the engine is not answering")
         return json_response(sizing(self._loop, view.state))
 
-    async def _thresholds(self, request: Request) -> Response:
-        if request.method == "PUT":
-            self._driver.set_thresholds(await self._decode(request, Thresholds))
-            log.info("thresholds_replaced", **msgspec.structs.asdict(self._loop.policy.settings.thresholds))
+    def _thresholds(self, *_: object) -> Response:
         return json_response(self._loop.policy.settings.thresholds)
 
-    async def _mode(self, request: Request) -> Response:
-        if request.method == "PUT":
-            self._loop.mode = (await self._decode(request, _ModeBody)).mode
-            self._loop.wake()
-            log.info("mode_changed", mode=self._loop.mode)
-        return json_response(_ModeBody(self._loop.mode))
+    def _put_thresholds(self, _: Request, fields: _ThresholdFields) -> Response:
+        values = msgspec.structs.asdict(fields)
+        self._driver.set_thresholds(Thresholds(**values))
+        log.info("thresholds_replaced", **values)
+        return self._thresholds()
 
-    async def _overview(self, _: Request) -> Response:
+    def _mode(self, *_: object) -> Response:
+        return json_response(_ModeFields(self._loop.mode))
+
+    def _put_mode(self, _: Request, fields: _ModeFields) -> Response:
+        self._loop.mode = fields.mode
+        self._loop.wake()
+        log.info("mode_changed", mode=fields.mode)
+        return self._mode()
+
+    def _overview(self, *_: object) -> Response:
         return json_response(overview(self._loop, time.monotonic()))
 
-    async def _programs(self, _: Request) -> Response:
+    def _programs(self, *_: object) -> Response:
         now = time.monotonic()
         return json_response({"programs": [describe(p, self._loop, now) for p in self._loop.tracker.programs.values()]})
 
-    async def _end_program(self, request: Request) -> Response:
+    def _end_program(self, request: Request, _: _Fields) -> Response:
         # The decoded path has lost any bytes that are not UTF-8. The id in it is an encoded name, or a plain one.
         given = unquote_to_bytes(request.scope["raw_path"]).partition(b"/programs/")[2]
         program_id = canonical_id(unquote_to_bytes(given))
@@ -153,11 +181,17 @@ class ControlRoutes:
             raise HTTPException(404, "no such program")
         return json_response({"ended": program_id})
 
-    async def _abort_held(self, _: Request) -> Response:
-        return json_response({"aborted": self._loop.dismiss_held("aborted")})
+    def _abort_held(self, _: Request, fields: _AbortFields) -> Response:
+        if (name := fields.class_name) is msgspec.UNSET:
+            return json_response({"aborted": self._loop.dismiss_held("aborted")})
+        aborted = self._loop.dismiss_held("aborted", lambda turn: turn.terms.traffic_class.name == name)
+        # A class that a reload has removed may still have had held turns.
+        if not aborted and name not in (names := [each.name for each in self._classes()]):
+            raise HTTPException(400, f"there is no class {name!r}. The classes are {', '.join(names)}")
+        return json_response({"aborted": aborted})
 
     async def _decode(self, request: Request, kind: type[T]) -> T:
         try:
-            return msgspec.json.decode(await self._uploads.read(request, _MAX_BODY_BYTES), type=kind)
+            return msgspec.json.decode(await self._uploads.read(request, _MAX_BODY_BYTES) or b"{}", type=kind)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise HTTPException(400, str(error)) from None

@@ -8,6 +8,7 @@ import msgspec
 
 from aginfer.cli.doctor.finding import Finding
 from aginfer.cli.doctor.level import level_finding
+from aginfer.control_token import MISMATCH_FIX, token_for
 from aginfer.link import announced
 from aginfer.protocol import PROTOCOL, TOKEN_HEADER, EngineState, SupportLevel
 
@@ -36,7 +37,7 @@ def check_engine(url: str, token: str | None, api_key: str | None, required: Sup
     def failure(cause: str, fix: str) -> Finding:
         return Finding("FAIL", "engine", f"{httpx.URL(url).copy_with(userinfo=b'')} {cause}", fix)
 
-    headers = {TOKEN_HEADER: token or ""} | ({"authorization": f"Bearer {api_key}"} if api_key else {})
+    headers = {TOKEN_HEADER: token_for(url, token) or ""} | ({"authorization": f"Bearer {api_key}"} if api_key else {})
     try:
         with httpx.Client(base_url=url, headers=headers, timeout=_TIMEOUT_S, trust_env=False) as client:
             reply = client.get("/aginfer/state")
@@ -52,8 +53,7 @@ def check_engine(url: str, token: str | None, api_key: str | None, required: Sup
         )
         return failure("has no aginfer plugin", fix)
     if reply.status_code in (401, 403):
-        fix = "give both sides the same AGINFER_TOKEN, and pass SGLang's --api-key as --engine-api-key"
-        return failure("refuses the token", fix)
+        return failure("refuses the token", f"{MISMATCH_FIX}, and pass SGLang's --api-key as --engine-api-key")
     if not reply.is_success:
         return failure(f"answers HTTP {reply.status_code}", "see the engine's log")
     try:

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import httpx
 import structlog
@@ -29,8 +29,8 @@ class Child:
     probe_url: str
     """Answers 200 once the child has started."""
     grace_s: float
-    reload: asyncio.Event | None = None
-    """If it has one, SIGHUP sets it and is passed on. Otherwise SIGHUP means stop."""
+    reload: asyncio.Event = field(default_factory=asyncio.Event)
+    """Setting it sends the child SIGHUP, once the child has started."""
 
 
 async def supervise(engine: Child, daemon: Child, url: str, summary: Callable[[], Awaitable[str]]) -> int:
@@ -38,7 +38,7 @@ async def supervise(engine: Child, daemon: Child, url: str, summary: Callable[[]
     signalled = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
-    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, (daemon.reload or signalled).set)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, daemon.reload.set)
     # In this order, so that the daemon drains while its engine still serves.
     keepers = [asyncio.create_task(_keep(child)) for child in (daemon, engine)]
     announcement = asyncio.create_task(_announce(url, summary))
@@ -96,7 +96,7 @@ async def _run(child: Child) -> tuple[int, bool]:
 async def _pass_on_reloads(child: Child, process: asyncio.subprocess.Process, started: asyncio.Task[None]) -> None:
     # Until it has started, the signal would kill it.
     await started
-    while child.reload and await child.reload.wait():
+    while await child.reload.wait():
         child.reload.clear()
         with contextlib.suppress(ProcessLookupError):
             process.send_signal(signal.SIGHUP)

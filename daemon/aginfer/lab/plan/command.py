@@ -18,6 +18,7 @@ from aginfer.lab.plan.question import LONGEST_TARGET_S, Options, question_of
 from aginfer.lab.plan.report import print_plan
 from aginfer.lab.simulator.command import check_plot
 from aginfer.option_types import FiniteRange, secret
+from aginfer.protocol import TOKEN_VARIABLE
 from aginfer.scheduler.settings import DEFAULT_TARGET_WAIT_S
 
 _SEARCH_S = 38.0
@@ -51,7 +52,14 @@ _NEEDS = {
     help="A recording or a WEKA trace: a file or a folder, repeatable.  [default: synthetic coding agents]",
 )
 @click.option("--url", type=daemon_url, metavar="URL", help="Take sizes and fitted costs from this daemon.")
-@click.option("--token", type=secret, metavar="TEXT", envvar="AGINFER_TOKEN", show_envvar=True, help="Its token.")
+@click.option(
+    "--token",
+    type=secret,
+    metavar="TEXT",
+    envvar=TOKEN_VARIABLE,
+    show_envvar=True,
+    help="Its token.  [default: this host's, if the daemon is on it]",
+)
 @click.option("--gpu-gib", type=_AMOUNT, help="For another card: its memory.")
 @click.option("--gpu-tb-per-s", type=_AMOUNT, help="For another card: its memory's bandwidth.")
 @click.option("--gpu-tflops", type=_AMOUNT, help="For another card: its dense BF16 arithmetic.")

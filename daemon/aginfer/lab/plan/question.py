@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from aginfer.control_token import token_for
 from aginfer.lab.plan.cards import find_card
 from aginfer.lab.plan.coding_agents import FULL_TOKENS, coding_agents
 from aginfer.lab.plan.demand import Demand, demand_of, workload_of
@@ -56,7 +57,7 @@ class Question:
 
 
 def question_of(options: Options, warn: Callable[[str], None]) -> Question:
-    sizing = read_sizing(options.url, options.token) if options.url else None
+    sizing = read_sizing(options.url, token_for(options.url, options.token)) if options.url else None
     figures = Figures(options.kv_bytes_per_token, options.weights_gb, options.active_params_b)
     model = model_of(read_config(options.model), figures) if options.model else None
     layout = _layout(options, options.gpu, model, sizing) if model and options.gpu else None

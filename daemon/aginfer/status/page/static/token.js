@@ -6,10 +6,14 @@ const tabs = new BroadcastChannel(KEY);
 
 export const token = () => sessionStorage.getItem(KEY) ?? "";
 
-// The link may come with the rest of its line in the log.
+// The token is the whole rest of the link. It is no form, so a plus sign stands for itself.
 function tokenInLink(text) {
-  const [fragment] = text.match(/(?<=#)token=[^\s"']+/) ?? [];
-  return fragment && new URLSearchParams(fragment).get("token");
+  const [, given] = text.match(/#token=(.+)/) ?? [];
+  try {
+    return given && decodeURIComponent(given);
+  } catch {
+    return given;
+  }
 }
 
 function keep(offered) {
@@ -18,10 +22,8 @@ function keep(offered) {
   return fitsInHeader;
 }
 
-export function refuseToken(denial) {
-  const wrong = token() && "That is not this daemon's token. One that aginfer made up changes each time that it starts.";
-  const closed = "This daemon has no token, so only its own host may see it. Set AGINFER_TOKEN, and restart it.";
-  write(byId("denial"), denial.includes("loopback") ? closed : wrong);
+export function refuseToken() {
+  write(byId("denial"), token() && "That is not this daemon's token. Run `aginfer token` on its host, as its user.");
   byId("login").hidden = false;
   byId("token").focus();
   tabs.postMessage(null);
@@ -31,7 +33,7 @@ export function watchToken(onChange) {
   // A fragment reaches no server and no access log.
   const takeFromAddress = () => {
     const offered = tokenInLink(location.hash);
-    if (offered) history.replaceState(null, "", location.pathname);
+    if (offered) history.replaceState(null, "", location.pathname + location.search);
     return offered && keep(offered);
   };
   takeFromAddress();
