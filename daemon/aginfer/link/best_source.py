@@ -4,7 +4,7 @@ import httpx
 
 from aginfer.link.announced import announced_support
 from aginfer.link.plugin_source import NoPlugin, PluginSource
-from aginfer.link.reader import Source
+from aginfer.link.reader import Mismatch, Source
 from aginfer.scheduler.view import EngineView
 
 
@@ -26,7 +26,7 @@ class BestSource:
         try:
             self._is_gated = True
             return await self._stock.read()
-        except httpx.ConnectError:
+        except (httpx.HTTPError, Mismatch):
             # It may come back with other flags.
             self._is_gated = False
             raise

@@ -52,7 +52,9 @@ class Driver:
 
     def on_pass(self, decisions: Decisions, view: EngineView | None, took_s: float) -> None:
         self._metrics.policy_pass_seconds.observe(took_s)
-        if self.loop.mode == "active" and self.loop.takes_orders:
+        if self.loop.view and not self.loop.takes_orders:
+            self._sender.stand_down()
+        elif self.loop.mode == "active" and self.loop.takes_orders:
             now = self.time()
             self._queue.put_marks(decisions.marks, now)
             self._queue.put_hints(decisions.hints, now)

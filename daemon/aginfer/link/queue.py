@@ -86,6 +86,11 @@ class IntentQueue:
                 self.lapsed[endpoint] += 1
         self._hand_on(gone)
 
+    def clear(self) -> None:
+        for endpoint, intents in self._waiting.items():
+            self.lapsed[endpoint] += len(intents)
+            intents.clear()
+
     def take(self, endpoint: Endpoint, now: float) -> Batch | None:
         """Everything for one endpoint, to be answered with `delivered` or `failed`."""
         if self.in_flight:

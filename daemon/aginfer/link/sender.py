@@ -48,6 +48,11 @@ class Sender:
     def wake(self) -> None:
         self._wake.set()
 
+    def stand_down(self) -> None:
+        """The engine answers and takes no orders, so none is owed, and no delivery could end a run of failures."""
+        self._queue.clear()
+        self.consecutive_failures = 0
+
     def count_failure(self, endpoint: str, error: str) -> None:
         self.consecutive_failures += 1
         self._metrics.outbound_failures.labels(endpoint).inc()
