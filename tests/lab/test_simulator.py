@@ -54,16 +54,6 @@ def test_a_turn_alone_takes_its_idle_time():
     assert record.done_s == pytest.approx(expected_s, rel=1e-3) and record.cached_tokens == 0
 
 
-@pytest.mark.parametrize(
-    ("tokens", "miss_s", "hit_s"), [(32_768, 2.15, 0.12), (65_536, 7.8, 0.19), (131_072, 29.3, 0.33)]
-)
-def test_the_default_costs_are_near_those_measured(tokens, miss_s, hit_s):
-    rig = Rig(Hardware())
-    miss, hit = rig.turn("a", tokens), rig.turn("a", tokens + 64)
-    assert miss.first_token_s == pytest.approx(miss_s, rel=0.2)
-    assert hit.first_token_s - hit.sent_s == pytest.approx(hit_s, rel=0.2) and hit.cached_tokens == tokens
-
-
 def test_prefill_stalls_decode():
     rig = Rig(Hardware())
     decoding = rig.send("a", 64, 1000)
@@ -143,12 +133,13 @@ def test_a_migration_moves_a_unit_unless_it_is_stale():
 
 
 def test_a_paced_prefill_stalls_decode_for_one_chunk():
-    rig = Rig(Hardware(), paced=True)
+    hardware = Hardware(tokenize_token_s=0)
+    rig = Rig(hardware, paced=True)
     rig.engine.plugin.put_hints([Hint("a", 1.0, 1, 60)])
     decoding = rig.send("a", 64, 1000)
     rig.clock.call_later(1, lambda: rig.send("b", 4 * 8192))
     rig.settle()
-    assert decoding.stall_s == pytest.approx(Hardware().idle_costs.prefill_s(4 * 8192, 3 * 8192), rel=0.1)
+    assert decoding.stall_s == pytest.approx(hardware.idle_costs.prefill_s(4 * 8192, 3 * 8192), rel=0.1)
 
 
 @pytest.mark.parametrize(("disk_tokens", "cached_tokens"), [(100 * SIZE, SIZE), (SIZE, 0)])

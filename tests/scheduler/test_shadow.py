@@ -66,10 +66,10 @@ def test_an_engine_that_reports_no_hits_corrects_nothing():
 )
 def test_sglangs_size(fields, size):
     info = {"max_total_num_tokens": 1000, "enable_hierarchical_cache": True, "hicache_ratio": 3}
-    assert of_sglang(json.dumps(info | {"hicache_write_policy": "write_back"} | fields).encode()) == size
+    assert of_sglang(json.dumps(info | {"hicache_write_policy": "write_back"} | fields).encode())[:2] == size
 
 
 def test_vllms_size_adds_up_its_engines():
     line = 'vllm:cache_config_info{block_size="16",num_gpu_blocks="100",%s} 1.0\n'
     page = line % 'engine="0"' + line % 'engine="1",kv_cache_size_tokens="1500"' + "vllm:num_requests_running 3\n"
-    assert of_vllm(page.encode()) == (3100, 0)
+    assert of_vllm(page.encode())[:2] == (3100, 0)

@@ -29,11 +29,16 @@ class Clients:
 class Agents:
     def __init__(self, clock: Clock, front: Front, workload: Workload, clients: Clients) -> None:
         self.records: list[TurnRecord] = []
+        self._agents = []
         for slot in workload.slots():
-            agent = _Agent(clock, front, slot, clients, self.records)
+            self._agents.append(agent := _Agent(clock, front, slot, clients, self.records))
             clock.call_later(slot.start_s, agent.run_next)
             if slot.group.until_s is not None:
                 clock.call_later(slot.group.until_s, agent.leave)
+
+    @property
+    def are_done(self) -> bool:
+        return all(agent.is_done for agent in self._agents)
 
 
 class _Agent:
@@ -48,11 +53,13 @@ class _Agent:
         traffic_class = clients.classes.get(slot.group.traffic_class or TrafficClass().name, TrafficClass())
         self._terms = Terms(traffic_class, slot.group.key or "")
         self._open: dict[Request, None] = {}
-        self._has_left = False
+        self._has_left = self.is_done = False
 
     def run_next(self) -> None:
         if instance := next(self._slot.instances, None):
             self._run(instance, None, self.run_next)
+        else:
+            self.is_done = True
 
     def leave(self) -> None:
         self._has_left = True

@@ -10,7 +10,7 @@ PAGE_TOKENS = 64
 
 
 class Hardware(Struct, frozen=True, kw_only=True):
-    """The defaults are SGLang 1.0.1 with Triton attention on an H200, serving the shape of Qwen2.5-7B."""
+    """The defaults are SGLang 1.0.1 with FlashAttention-3 on an H200, serving the shape of Qwen2.5-7B."""
 
     hbm_tokens: int = 250_000
     dram_tokens: int = 500_000
@@ -20,13 +20,13 @@ class Hardware(Struct, frozen=True, kw_only=True):
     """How many times smaller a codec makes KV in DRAM and on disk. The sizes and costs here already allow for it."""
     disk_write_gb_per_day: float | None = None
     chunk_tokens: int = 8192
-    prefill_base_s: float = 0.02
-    prefill_token_s: float = 2.05e-5
-    prefill_square_s: float = 1.54e-9
-    prefill_context_s: float = 0.7e-6
-    tokenize_token_s: float = 1.5e-6
-    decode_base_s: float = 0.0055
-    decode_context_s: float = 1.9e-8
+    prefill_base_s: float = 0.008
+    prefill_token_s: float = 1.75e-5
+    prefill_square_s: float = 4.24e-10
+    prefill_context_s: float = 0.2e-6
+    tokenize_token_s: float = 2.5e-6
+    decode_base_s: float = 0.0043
+    decode_context_s: float = 1.36e-8
     copy_token_s: float = 1.2e-6
     disk_read_token_s: float = 2.6e-5
     disk_write_token_s: float = 3.8e-5

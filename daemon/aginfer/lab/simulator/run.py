@@ -1,5 +1,6 @@
 """One simulated run of one policy."""
 
+import math
 from dataclasses import dataclass, field, replace
 
 from msgspec import structs
@@ -40,6 +41,7 @@ POLICIES = {
 _IDLE_EXPIRY_S = 3600.0
 _MAX_PROGRAMS = 10_000
 _MORI_FILL = 0.9
+_DONE_CHECK_S = 10.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,12 +55,12 @@ class Setup:
 
 def run(policy: str, workload: Workload, setup: Setup) -> Summary:
     (records, written_bytes), window = _replay(policy, workload, setup), workload.settings.window
-    written_gb_per_day = written_bytes / 1e9 / (window.end_s - window.start_s) * 86_400
     ends_s = [record.done_s for record in records if record.done_s is not None]
     # As in the benchmark, a trace that runs out ends the window with its last reply.
-    if workload.open_loop and len(ends_s) == len(workload.programs) and max(ends_s) > window.start_s:
+    if workload.open_loop and len(ends_s) == len(workload.programs) and window.start_s < max(ends_s) < window.end_s < math.inf:
         window = Window(window.start_s, max(ends_s))
     summary = score_run(records, workload.settings, window, setup.hardware.idle_costs)
+    written_gb_per_day = written_bytes / 1e9 / summary.window_s * 86_400
     return structs.replace(summary, disk_written_gb_per_day=written_gb_per_day if setup.hardware.disk_tokens else None)
 
 
@@ -77,7 +79,8 @@ def _replay(policy: str, workload: Workload, setup: Setup) -> tuple[list[TurnRec
     agents = Agents(clock, front_for(policy, clock, engine, setup), workload, setup.clients)
     clock.run_until(window.start_s)
     before_bytes = engine.disk.written_bytes
-    clock.run_until(window.end_s)
+    while clock.now < window.end_s and not agents.are_done:
+        clock.run_until(min(window.end_s, clock.next_event_at + _DONE_CHECK_S))
     return agents.records, engine.disk.written_bytes - before_bytes
 
 
