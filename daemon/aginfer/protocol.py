@@ -11,6 +11,8 @@ from msgspec import Meta, Struct, field
 PROTOCOL = 1
 SGLANG_VERSION = "1.0.1"
 PROGRAM_HEADER = "x-aginfer-program"
+CACHE_SALT_HEADER = "x-aginfer-cache-salt"
+"""Keeps a key's KV apart on the routes whose bodies take no `cache_salt`."""
 TOKEN_HEADER = "x-aginfer-token"
 TOKEN_VARIABLE = "AGINFER_TOKEN"
 EXIT_CONFIG = 78
