@@ -21,7 +21,7 @@ from aginfer.lab.traces.model import Program, Subagent, Trace, Turn
 TOKEN = b'data: {"choices":[{"delta":{"content":""}}]}\n\n'
 USAGE = b'data: {"choices":[],"usage":{"prompt_tokens":50,"prompt_tokens_details":{"cached_tokens":25}}}\n\n'
 DONE = b"data: [DONE]\n\n"
-BRIEF = "--ramp-s", "0", "--warmup-s", "0", "--window-s", "0.5"
+BRIEF = "--warmup-s", "0", "--window-s", "0.5"
 
 
 class Server:
@@ -44,7 +44,7 @@ class Server:
         return asyncio.run(main())
 
     def bench(self, *args, path=""):
-        args = [*BRIEF, *map(str, args)]
+        args = ["--ramp-s", "0", *(() if "--job-s" in args else BRIEF), *map(str, args)]
         return self.run(lambda url: asyncio.to_thread(CliRunner().invoke, bench, ["--url", url + path, *args]))
 
     async def _models(self, _request):
@@ -100,7 +100,7 @@ def test_parent_resumes_after_its_subagents():
 
     async def scenario(url):
         async with connect(url, None, None) as client:
-            replay = Replay(Workload(trace, Settings(subagents=True, warmup_s=0)), client, "salt")
+            replay = Replay(Workload(trace, Settings(subagents=True, warmup_s=0)), client, "salt", [])
             await replay.run()
             return replay.records
 
@@ -132,6 +132,25 @@ def test_synthetic_run_writes_a_result_without_secrets_or_paths(tmp_path):
     assert headers["x-aginfer-program"].startswith(result["salt"])
     assert (body["model"], body["temperature"], body["ignore_eos"], body["stream"]) == ("mock", 0, True, True)
     assert body["stream_options"] == {"include_usage": True}
+
+
+def test_a_job_sends_the_same_turns_to_every_server_and_ends_by_itself(tmp_path):
+    flags = "--job-s", 0.3, "--time-divisor", 50, "--probe-s", 0, "--salt", "same", "--out", tmp_path / "out.json"
+    prompts = []
+    for server in Server(), Server(hold_until=4):
+        run = server.bench(*flags)
+        assert run.exit_code == 0 and "Job done" in run.stdout
+        prompts.append(sorted(body["messages"][0]["content"] for _, body in server.requests))
+    assert prompts[0] == prompts[1]
+    summary = json.loads((tmp_path / "out.json").read_text())["summary"]
+    assert summary["turns"] == len(prompts[0]) > 4
+    assert 0 < summary["job_mean_done_s"] <= summary["job_done_s"] == summary["window_s"]
+
+
+def test_a_job_whose_turns_fail_has_no_time():
+    run = Server(b"busy", 503).bench("--job-s", 0.001, "--probe-s", 0, "--json")
+    assert (run.exit_code, json.loads(run.stdout)["summary"]["job_done_s"]) == (1, None)
+    assert "The job was not done" in run.stderr
 
 
 def test_idle_costs_are_reused_without_probes(tmp_path):
@@ -215,6 +234,11 @@ def test_unreachable_server_gives_one_line_and_touches_no_output(tmp_path):
         (["--idle-costs", "bad.json"], "not a result with idle costs"),
         (["--trace", "bad.json", "--synthetic-turns", "3"], "do not apply"),
         (["--window-s", "nan"], "not a finite number"),
+        (["--job-s", "5", "--window-s", "5"], "do not apply"),
+        (["--job-s", "5", "--warmup-s", "0"], "do not apply"),
+        (["--job-s", "5", "--group", "1,until=3"], "does not apply"),
+        (["--job-s", "5", "--interval-s", "6"], "must fit in --job-s"),
+        (["--job-s", "0"], "not in the range"),
         (["--salt", "a b"], "letters, digits"),
         (["--url", "no-scheme"], "is not a URL"),
     ],

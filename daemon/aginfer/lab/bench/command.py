@@ -79,19 +79,20 @@ def bench(workload: Workload, **values: Any) -> None:
     options = _Options(**values)
     params.check_outputs([path for path in (options.out, options.turns_out) if path], context.params["trace"])
     command = shlex.join(command_words(context, omit=("api_key",)))
+    records: list[TurnRecord] = []
     try:
-        result, records = uvloop.run(_measure(workload, options, command))
+        result = uvloop.run(_measure(workload, options, command, records))
     except ServerError as error:
         raise click.ClickException(str(error)) from None
+    except KeyboardInterrupt:
+        # A run that was cut short has no figures to compare, but its turns show how far it got.
+        _write(options.turns_out if records else None, msgspec.json.Encoder().encode_lines(records))
+        raise
 
     # Files go first, so that a closed pipe loses nothing, and a full disk still leaves the figures on the screen.
     try:
-        if options.out:
-            options.out.write_bytes(result.to_json())
-        if options.turns_out:
-            options.turns_out.write_bytes(msgspec.json.Encoder().encode_lines(records))
-    except OSError as error:
-        raise click.ClickException(f"Cannot write the output: {error}") from None
+        _write(options.out, result.to_json())
+        _write(options.turns_out, msgspec.json.Encoder().encode_lines(records))
     finally:
         print_result(Console(stderr=options.as_json, highlight=False), result)
         if options.as_json:
@@ -100,19 +101,27 @@ def bench(workload: Workload, **values: Any) -> None:
         context.exit(1)
 
 
-async def _measure(workload: Workload, options: _Options, command: str) -> tuple[Result, list[TurnRecord]]:
+def _write(path: Path | None, content: bytes) -> None:
+    try:
+        if path:
+            path.write_bytes(content)
+    except OSError as error:
+        raise click.ClickException(f"Cannot write the output: {error}") from None
+
+
+async def _measure(workload: Workload, options: _Options, command: str, records: list[TurnRecord]) -> Result:
     console = Console(stderr=True)
     idle = params.load_idle_costs(options.idle_costs) if options.idle_costs else None
     async with connect(options.url, options.model, options.api_key) as client:
         if idle is None and options.probe_s:
             with console.status("Probing the idle server"):
                 idle = await probe_idle_costs(client, options.salt, workload.peak_prompt_tokens, options.probe_s)
-        replay = Replay(workload, client, options.salt)
+        replay = Replay(workload, client, options.salt, records)
         async with asyncio.TaskGroup() as tasks:
-            progress = tasks.create_task(show_progress(console, replay, workload.settings.window))
+            progress = tasks.create_task(show_progress(console, replay))
             window = await replay.run()
             progress.cancel()
-    result = Result(
+    return Result(
         command=command,
         label=options.label,
         hardware=options.hardware,
@@ -122,6 +131,5 @@ async def _measure(workload: Workload, options: _Options, command: str) -> tuple
         workload=WorkloadInfo.of(workload),
         settings=workload.settings,
         idle_costs=idle,
-        summary=score_run(replay.records, workload.settings, window, idle),
+        summary=score_run(records, workload.settings, window, idle),
     )
-    return result, replay.records

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from itertools import chain
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from aginfer.lab.bench.settings import Settings
 from aginfer.lab.traces.model import Program, Runs, Turn, split_runs
@@ -63,8 +62,8 @@ class Instance(Struct, frozen=True):
             reusable_tokens = _visit(turn.blocks, seen) * self.block_tokens
             nominal_s = gap_s + settings.nominal_s(prompt_tokens - reusable_tokens, output_tokens)
             subagents = tuple(
-                replace(self, id=f"{self.id}-sub{n}", program=child.program, first_turn=0, budget_s=left_s - nominal_s)
-                for n, child in enumerate(children)
+                self._subagent(number, child.program, left_s - nominal_s)
+                for number, child in enumerate(children)
                 if child.after_turn == index and nominal_s <= left_s
             )
             nominal_s += max((child.nominal_s() for child in subagents), default=0.0)
@@ -84,6 +83,13 @@ class Instance(Struct, frozen=True):
 
     def nominal_s(self) -> float:
         return sum(turn.nominal_s for turn in self.turns())
+
+    def turn_count(self) -> int:
+        return sum(1 + sum(child.turn_count() for child in turn.subagents) for turn in self.turns())
+
+    def _subagent(self, number: int, program: Program, budget_s: float) -> "Instance":
+        name = f"{self.id}-sub{number}"
+        return Instance(name, program, self.settings, self.block_tokens, self.block_offset, budget_s=budget_s)
 
     def _salted(self, turn: Turn) -> Runs:
         shared, local = split_runs(turn.blocks, turn.shared_blocks)

@@ -15,13 +15,14 @@ BACK_OFF_S = 1.0
 
 
 class Replay:
-    """The clock starts when this is made. `records` may be read while it runs."""
+    """The clock starts when this is made. Each turn joins `records` as it is sent."""
 
-    def __init__(self, workload: Workload, client: ChatClient, salt: str) -> None:
-        self.records: list[TurnRecord] = []
+    def __init__(self, workload: Workload, client: ChatClient, salt: str, records: list[TurnRecord]) -> None:
+        self.records = records
+        self.job_turns = workload.job_turns
+        self.window = workload.settings.window
         self._slots = workload.slots()
         self._trace_ends = workload.open_loop and len(self._slots) == len(workload.programs)
-        self._window = workload.settings.window
         self._client = client
         self._salt = salt
         self._started_s = time.monotonic()
@@ -31,14 +32,21 @@ class Replay:
 
     async def run(self) -> Window:
         """Returns the window to score, which is cut short if an open-loop trace ends early."""
+        if self.job_turns is not None:
+            await self._run_slots()
+            return self.window
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._window.end_s - self.now_s()), asyncio.TaskGroup() as tasks:
-                for slot in self._slots:
-                    await asyncio.sleep(slot.start_s - self.now_s())
-                    tasks.create_task(self._run_slot(slot))
-            if self._trace_ends and self._window.start_s < (now_s := self.now_s()) < self._window.end_s:
-                return Window(self._window.start_s, now_s)
-        return self._window
+            async with asyncio.timeout(self.window.end_s - self.now_s()):
+                await self._run_slots()
+            if self._trace_ends and self.window.start_s < (now_s := self.now_s()) < self.window.end_s:
+                return Window(self.window.start_s, now_s)
+        return self.window
+
+    async def _run_slots(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for slot in self._slots:
+                await asyncio.sleep(slot.start_s - self.now_s())
+                tasks.create_task(self._run_slot(slot))
 
     async def _run_slot(self, slot: Slot) -> None:
         until_s = slot.group.until_s

@@ -10,31 +10,38 @@ from rich.text import Text
 
 from aginfer.lab.bench.replay import Replay
 from aginfer.lab.bench.result import Result
-from aginfer.lab.bench.settings import Window
 from aginfer.lab.bench.summary import Summary
 
 REFRESH_S = 0.5
+LOG_EVERY_S = 20.0
 CAUSES_SHOWN = 5
 
 
-async def show_progress(console: Console, replay: Replay, window: Window) -> None:
-    """Runs until cancelled."""
-    columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[counts]}")
-    with Progress(*columns, console=console, auto_refresh=False, transient=True) as progress:
-        bar = progress.add_task("", total=window.end_s, counts="")
+async def show_progress(console: Console, replay: Replay) -> None:
+    """A bar on a terminal, and a line now and then in a log. It runs until cancelled."""
+    while not console.is_terminal:
+        await asyncio.sleep(LOG_EVERY_S)
+        console.print(_progress(replay)[1], highlight=False, soft_wrap=True)
+    with Progress(
+        BarColumn(), TextColumn("{task.description}"), console=console, auto_refresh=False, transient=True
+    ) as progress:
+        bar = progress.add_task("", total=1.0)
         while True:
-            now_s = replay.now_s()
-            waiting = sum(record.first_token_s is None and record.done_s is None for record in replay.records)
-            ended = sum(record.done_s is not None for record in replay.records)
-            failed = sum(record.error is not None for record in replay.records)
-            progress.update(
-                bar,
-                completed=now_s,
-                description="Warming up" if now_s < window.start_s else "Measuring",
-                counts=f"{now_s:.0f}/{window.end_s:.0f} s, {ended - failed} turns, {waiting} waiting, {failed} failed",
-                refresh=True,
-            )
+            share, text = _progress(replay)
+            progress.update(bar, completed=share, description=text, refresh=True)
             await asyncio.sleep(REFRESH_S)
+
+
+def _progress(replay: Replay) -> tuple[float, str]:
+    now_s, window = replay.now_s(), replay.window
+    waiting = sum(record.first_token_s is None and record.done_s is None for record in replay.records)
+    ended = sum(record.done_s is not None for record in replay.records)
+    failed = sum(record.error is not None for record in replay.records)
+    rest = f"{waiting} waiting, {failed} failed"
+    if replay.job_turns:
+        return ended / replay.job_turns, f"Job: {now_s:.0f} s, {ended - failed}/{replay.job_turns} turns, {rest}"
+    phase = "Warming up" if now_s < window.start_s else "Measuring"
+    return now_s / window.end_s, f"{phase}: {now_s:.0f}/{window.end_s:.0f} s, {ended - failed} turns, {rest}"
 
 
 def print_result(console: Console, result: Result) -> None:
@@ -46,7 +53,9 @@ def print_result(console: Console, result: Result) -> None:
     if summary.slowdown:
         console.print(slowdown_table(summary))
     print_breakdowns(console, summary)
-    if not summary.turns:
+    if result.settings.job_s is not None and summary.job_done_s is None:
+        console.print("The job was not done, since some of its turns failed.")
+    elif not summary.turns:
         console.print("No turn finished in the window. Lower the load, or raise --window-s.")
     elif summary.hit_rate is None:
         console.print("The server reported no cached tokens. SGLang does with --enable-cache-report.")
@@ -59,6 +68,10 @@ def print_result(console: Console, result: Result) -> None:
 def summary_table(summary: Summary) -> Table:
     table = Table(f"In {summary.window_s:.4g} s", "Value", box=box.SIMPLE)
     table.columns[1].justify = "right"
+    if summary.job_done_s is not None:
+        table.add_row("Job done", _seconds(summary.job_done_s))
+        table.add_row("Mean slot done", _seconds(summary.job_mean_done_s))
+    per_token_s = summary.time_per_output_token_p90_s
     for row in (
         ("Output tokens a second", f"{summary.output_tokens_per_s:,.1f}"),
         ("New prompt tokens a second", f"{summary.new_prompt_tokens_per_s or 0:,.0f}"),
@@ -71,6 +84,7 @@ def summary_table(summary: Summary) -> Table:
         ("Longest wait", _seconds(summary.wait_max_s)),
         ("Waits over 60 s", str(summary.waits_over_60_s)),
         ("Still waiting at the end", str(summary.still_waiting)),
+        ("Time for each output token, p90", "-" if per_token_s is None else f"{per_token_s * 1000:,.1f} ms"),
         ("Longest turn", _seconds(summary.turn_max_s)),
         ("Longest stall", _seconds(summary.stall_max_s)),
         ("Failed requests", str(summary.failed_requests)),

@@ -74,6 +74,12 @@ class Workload:
         turns = (turn for program in self.programs for turn in self._turns(program))
         return max(max(1, turn.prompt_tokens // divisor) + max(1, turn.output_tokens // divisor) for turn in turns)
 
+    @property
+    def job_turns(self) -> int | None:
+        if self.settings.job_s is None:
+            return None
+        return sum(instance.turn_count() for slot in self.slots() for instance in slot.instances)
+
     def redrawn(self, programs: int, seed: int) -> "Workload":
         """The same programs to draw from, with another number of slots and another seed."""
         other = copy.copy(self)
