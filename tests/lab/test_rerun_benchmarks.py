@@ -1,54 +1,118 @@
-"""The script's own bookkeeping, with a stand-in for Python that answers every probe and runs no engine."""
+"""The script, with the real benchmark and daemon, and a stand-in for SGLang."""
 
+import asyncio
+import json
 import os
+import signal
 import subprocess
+import sys
+from itertools import groupby
 from pathlib import Path
 
+import psutil
 import pytest
 
+from harness.processes import free_port
+from harness.stages import until
+
 SCRIPT = Path(__file__).parents[2] / "scripts" / "rerun-benchmarks"
-STAND_IN = """#!/usr/bin/env bash
-[ "$3" = bench ] || exit 0
-echo "$*" >> "$CALLS"
-[[ $* != *"--seed ${FAILING_SEED:-none} "* ]]
-"""
+PROGRAM = {"id": "p", "block_size": 64, "requests": [{"type": "n", "in": 128, "out": 40, "hash_ids": [1, 2]}]}
+
+
+class Rig:
+    def __init__(self, folder):
+        self.results, self._events = folder / "results", folder / "events"
+        self._events.touch()
+        (trace := folder / "trace.json").write_text(json.dumps(PROGRAM))
+        paths = Path(__file__).with_name("stand_in"), os.environ.get("PYTHONPATH")
+        self._env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))), "EVENTS": self._events}
+        self._env |= {"PYTHON": sys.executable, "TRACE": trace, "RESULTS": self.results, "ENGINE_FLAGS": "--any"}
+        self._env |= {"BENCH_FLAGS": "--programs 2 --ramp-s 0", "AGINFER_NOTIFY_URL": "http://127.0.0.1:9"}
+        self._first_port, *_ = (free_port() for _ in range(8))
+
+    def start(self, *args, **env):
+        command = [SCRIPT, "--job-s", "0.01", "--first-port", str(self._first_port), *args]
+        return subprocess.Popen(command, env=self._env | env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+
+    def run(self, *args, **env):
+        with self.start(*args, **env) as script:
+            return script.stdout.read().decode(), script.wait()
+
+    def events(self, *kinds):
+        return [event for event in map(json.loads, self._events.read_text().splitlines()) if event["event"] in kinds]
+
+    def running(self):
+        engines = (psutil.Process(start["pid"]) for start in self.events("start") if psutil.pid_exists(start["pid"]))
+        return [engine for engine in engines if engine.status() != psutil.STATUS_ZOMBIE]
+
+    def read(self):
+        return {path.stem: json.loads(path.read_text()) for path in self.results.glob("*.json")}
 
 
 @pytest.fixture
-def pages(tmp_path):
-    folder = tmp_path / "disk" / "30010"
-    folder.mkdir(parents=True)
-    return folder
+def rig(tmp_path):
+    yield (rig := Rig(tmp_path))
+    for engine in rig.running():
+        engine.kill()
 
 
-@pytest.fixture
-def rerun(tmp_path, pages):
-    python, calls = tmp_path / "python", tmp_path / "calls"
-    python.write_text(STAND_IN)
-    python.chmod(0o755)
+def test_engines_start_together_and_arms_run_in_order_each_on_an_empty_cache(rig):
+    output, status = rig.run("--together", "2", "hrrn", "gated:3", "tuned-stock")
+    assert status == 0, output
+    steps = [(event["engine"], event["event"]) for event in rig.events("start", "/flush_cache", "turn")]
+    steps = [step for step, _ in groupby(steps)]
+    assert set(steps[:2]) == {("hrrn", "start"), ("fcfs", "start")}
+    assert steps[2:] == [
+        *((engine, event) for engine in ("hrrn", "fcfs") for event in ("/flush_cache", "turn")),
+        *(("shortest-prefill-first", event) for event in ("start", "/flush_cache", "turn")),
+    ]
+    assert not any(start["is_patched"] for start in rig.events("start"))
+    assert rig.running() == []
 
-    def run(*arms, **settings):
-        settings |= {"PATH": os.environ["PATH"], "PYTHON": python, "CALLS": calls, "TRACE": "trace"}
-        settings |= {"RESULTS": tmp_path, "DISK_DIR": pages.parent}
-        ended = subprocess.run([SCRIPT, *arms], env=settings, capture_output=True, text=True, check=False)
-        return ended, calls.read_text().splitlines()
-
-    return run
-
-
-def test_a_page_that_cannot_be_deleted_fails_no_arm(rerun, pages, tmp_path):
-    (pages / "stuck.bin" / "inside").mkdir(parents=True)
-    (pages / "page.bin").touch()
-    ended, (first, second) = rerun("tuned-stock:0", "tuned-stock:1")
-    assert ended.returncode == 0
-    assert "stuck.bin" in ended.stderr
-    assert not (pages / "page.bin").exists()
-    assert "--idle-costs" not in first
-    assert f"--idle-costs {tmp_path}/tuned-stock-seed0.json" in second
+    results = rig.read()
+    assert results.keys() == {"hrrn-job-seed0", "gated-job-seed3", "tuned-stock-job-seed0"}
+    assert results["gated-job-seed3"]["settings"]["seed"] == 3
+    for name, result in results.items():
+        assert result["summary"]["job_done_s"] and result["idle_costs"] == results["hrrn-job-seed0"]["idle_costs"]
+        assert len((rig.results / "logs" / f"{name}.turns.jsonl").read_text().splitlines()) == 2
+    assert "aginfer_" in (rig.results / "logs" / "gated-job-seed3.metrics.txt").read_text()
 
 
-def test_a_failed_arm_is_named_and_the_next_one_probes_for_the_rest(rerun, tmp_path):
-    ended, (_, second, third) = rerun("tuned-stock:0", "tuned-stock:1", "tuned-stock:2", FAILING_SEED="0")
-    assert (ended.returncode, ended.stderr) == (1, "failed: tuned-stock:0\n")
-    assert "--idle-costs" not in second
-    assert f"--idle-costs {tmp_path}/tuned-stock-seed1.json" in third
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("no-start", "out of memory"),
+        ("small", "room for 512 tokens"),
+        ("no-dram", "host tier did not give back"),
+        ("crash", "engine-hrrn ended with status 9"),
+    ],
+)
+def test_an_engine_that_is_unfit_fails_its_own_arm_alone(rig, fault, cause):
+    output, status = rig.run("--together", "2", "hrrn", "write-back", FAULT=fault)
+    assert status == 1 and cause in output and output.rstrip().endswith("hrrn-job-seed0")
+    assert {name for name, result in rig.read().items() if result["summary"]["job_done_s"]} == {"write-back-job-seed0"}
+    assert rig.running() == []
+
+
+def test_a_later_run_uses_the_engine_that_was_kept_and_empties_its_disk(rig, tmp_path):
+    assert rig.run("--keep-engines", "hrrn", DISK_DIR=tmp_path)[1] == 0
+    assert rig.run("hrrn:1", DISK_DIR=tmp_path)[1] == 0
+    assert len(rig.events("start")) == len(rig.running()) == 1
+    assert rig.read().keys() == {"hrrn-job-seed0", "hrrn-job-seed1"}
+    assert rig.events("turn", "/hicache/storage-backend/clear")[-1]["event"] != "turn"
+
+
+def test_a_signal_ends_everything_and_keeps_the_turns_so_far(rig):
+    with rig.start("hrrn", FAULT="hang") as script:
+        asyncio.run(until(lambda: len(rig.events("turn")) == 2, "both turns were sent"))
+        script.send_signal(signal.SIGTERM)
+        assert script.wait() == 1
+    turns = (rig.results / "logs" / "hrrn-job-seed0.turns.jsonl").read_text().splitlines()
+    assert [json.loads(turn)["done_s"] for turn in turns] == [None, None]
+    assert (rig.read(), rig.running()) == ({}, [])
+
+
+@pytest.mark.parametrize("args", [["nothing"], ["--bench-flags", "--programs 0"], ["--keep-engines"]])
+def test_a_mistake_is_refused_before_any_engine_starts(rig, args):
+    assert rig.run(*args)[1] == 2
+    assert rig.events("start") == []
