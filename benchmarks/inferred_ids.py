@@ -21,7 +21,7 @@ from aginfer.lab.simulator.engine import Engine
 from aginfer.lab.simulator.front import Front
 from aginfer.lab.simulator.request import Request
 from aginfer.lab.simulator.run import POLICIES, Setup, front_for, run
-from aginfer.proxy.directory import Directory
+from aginfer.proxy.naming import Directory
 from aginfer.scheduler.model import Outcome
 from aginfer.scheduler.tracker import Tracker
 

@@ -7,7 +7,7 @@ import stat
 import pytest
 
 from aginfer.errors import DeploymentError
-from aginfer.proxy.recorder import Recorder, _append
+from aginfer.proxy.records import Recorder, _append
 from aginfer.recording import LINE_START
 from aginfer.status.dump import make_dumps_private
 from aginfer.telemetry.metrics import Metrics

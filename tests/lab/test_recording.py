@@ -10,9 +10,9 @@ from aginfer.errors import DeploymentError
 from aginfer.lab.simulator.prompt import BlockPrompt
 from aginfer.lab.traces.load import load_trace
 from aginfer.lab.traces.model import TraceError
-from aginfer.proxy import recorder
+from aginfer.proxy import records
 from aginfer.proxy.fingerprint import Fingerprint
-from aginfer.proxy.recorder import Recorder
+from aginfer.proxy.records import Recorder
 from aginfer.proxy.reply import Reply
 from aginfer.scheduler.tracker import Tracker
 from aginfer.telemetry.metrics import Metrics
@@ -110,8 +110,8 @@ def test_a_path_that_cannot_work_is_refused(path):
 
 def test_a_stuck_disk_loses_turns_and_blocks_nobody(path, monkeypatch):
     metrics, is_stuck, released = Metrics(), threading.Event(), threading.Event()
-    monkeypatch.setattr(recorder, "_MAX_WAITING", 3)
-    monkeypatch.setattr(recorder, "_append", lambda *_: (is_stuck.set(), released.wait()))
+    monkeypatch.setattr(records, "_MAX_WAITING", 3)
+    monkeypatch.setattr(records, "_append", lambda *_: (is_stuck.set(), released.wait()))
     with Recorder(path, metrics) as recording:
         for _ in range(10):
             recording.add(*served("p", SYSTEM))

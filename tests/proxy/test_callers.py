@@ -7,10 +7,10 @@ import pytest
 from starlette.exceptions import HTTPException
 
 from aginfer.classes_file import Classes
-from aginfer.proxy.app import App
 from aginfer.proxy.callers import ANONYMOUS, Caller, Callers
 from aginfer.proxy.request import Wishes, read_turn
 from aginfer.proxy.routes import Proxy
+from aginfer.proxy.server import App
 from aginfer.scheduler.classes import Terms, TrafficClass
 from aginfer.scheduler.tracker import TooManyPrograms
 

@@ -7,7 +7,7 @@ import aiohttp
 import pytest
 import uvloop
 
-from aginfer.proxy.pacer import Pacer
+from aginfer.proxy.relay import Pacer
 from aginfer.proxy.upstream import Upstream
 from harness.tls import self_signed
 

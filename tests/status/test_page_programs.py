@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aginfer.proxy.identity import canonical_id
+from aginfer.proxy.naming import canonical_id
 from aginfer.scheduler.trail import Trail
 from aginfer.status.page.feed import Query
 from aginfer.status.page.listing import PAGE_ROWS, take_census

@@ -6,8 +6,7 @@ from starlette.exceptions import HTTPException
 
 from aginfer.link.reader import Mismatch
 from aginfer.protocol import Support
-from aginfer.proxy.failures import failure_of
-from aginfer.proxy.relay import ReplyCut
+from aginfer.proxy.errors import ReplyCut, failure_of
 from aginfer.scheduler.classes import Terms, TrafficClass
 from aginfer.scheduler.model import Outcome
 from aginfer.status.page.figures import is_wear_limit_reached

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from aiohttp import web
 
-from aginfer.proxy.directory import Directory
+from aginfer.proxy.naming import Directory
 from aginfer.proxy.reply import ReplyReader
 from harness.apis import words
 from harness.clients import tokens

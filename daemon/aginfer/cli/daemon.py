@@ -26,11 +26,10 @@ from aginfer.link.sender import Sender
 from aginfer.link.stock_source import StockSource
 from aginfer.link.summary import log_summaries
 from aginfer.protocol import Thresholds
-from aginfer.proxy.app import App
-from aginfer.proxy.recorder import Recorder
+from aginfer.proxy.records import Recorder
 from aginfer.proxy.relay import Relay
 from aginfer.proxy.routes import Proxy
-from aginfer.proxy.server import ClientConnection
+from aginfer.proxy.server import App, ClientConnection
 from aginfer.proxy.upstream import Upstream
 from aginfer.scheduler.classes import TrafficClass
 from aginfer.scheduler.policy import Policy

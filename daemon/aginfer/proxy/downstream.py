@@ -10,8 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Send
 
-from aginfer.proxy import events
-from aginfer.proxy.errors import error_response, own_error
+from aginfer.proxy.errors import error_response, failure_events, named_event, own_error
 from aginfer.proxy.headers import Headers, encoded
 
 _KEEP_ALIVE_EVERY_S = 15.0
@@ -20,6 +19,7 @@ _STREAM_HEADERS = {
     "cache-control": "no-cache",
     "x-accel-buffering": "no",
 }
+_COMMENT = b": keep-alive\n\n"
 
 
 class Downstream:
@@ -63,7 +63,7 @@ class Downstream:
             await self.answer(error_response(self._request, error))
 
     async def write_failure(self, status: int, error: dict[str, object]) -> None:
-        await self.write(events.failure(self._request, status, error))
+        await self.write(failure_events(self._request, status, error))
         self.is_standing_in = False
 
     def keep_alive(self, after_s: float, headers: dict[str, str]) -> None:
@@ -96,6 +96,15 @@ class Downstream:
             if not self._has_begun:
                 await self.begin(200, encoded(self._stream_headers | self.own_headers))
                 self.is_standing_in = True
-            await self.write(events.keep_alive(self._request))
+            await self.write(_keep_alive(self._request))
             self._keep_alive_at = time.monotonic() + self._keep_alive_every_s
             await asyncio.sleep(self._keep_alive_every_s)
+
+
+def _keep_alive(request: Request) -> bytes:
+    if request.scope["path"] == "/v1/messages":
+        return named_event("ping")
+    # OpenAI's SDKs reject any event before `response.created`. Codex's idle timer sees only events.
+    if request.scope["path"] == "/v1/responses" and {"originator", "x-codex-turn-metadata"} & set(request.headers):
+        return named_event("keepalive", sequence_number=0)
+    return _COMMENT

@@ -1,4 +1,4 @@
-"""The daemon's own errors, in the form that the client's API gives them."""
+"""The daemon's own errors, in the form that the client's API gives them, and why a turn failed."""
 
 import contextlib
 from collections.abc import Mapping
@@ -7,6 +7,8 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
+
+from aginfer.scheduler.model import Turn
 
 _TYPES = {
     401: "authentication_error",
@@ -18,6 +20,10 @@ _TYPES = {
 }
 RETRY_SOON = {"retry-after": "1"}
 SHUTTING_DOWN = "the daemon is shutting down"
+
+
+class ReplyCut(Exception):
+    """The engine's reply broke off. Ending the response normally would make it look complete."""
 
 
 def json_response(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -53,3 +59,50 @@ def error_response(request: Request, error: HTTPException) -> Response:
     if request.scope["path"].startswith("/v1/messages"):
         return json_response({"type": "error", "error": detail}, error.status_code, headers)
     return json_response({"error": detail | {"param": None, "code": error.status_code}}, error.status_code, headers)
+
+
+def failure_events(request: Request, status: int, error: dict[str, object]) -> bytes:
+    """The last events of a stream whose request failed with this status."""
+    if request.scope["path"] == "/v1/messages":
+        return named_event("error", error={"type": error["type"], "message": error["message"]})
+    error = {"param": None, "code": status} | error
+    cause = {"code": _code(status, error["message"]), "message": error["message"]}
+    if request.scope["path"] != "/v1/responses":
+        if request.headers.get("user-agent", "").startswith("opencode/1."):
+            # It compacts or retries only by a code in this form, and drops any field but the message.
+            error["message"] = msgspec.json.encode({"type": "error", "error": cause}).decode()
+        return b"data: %b\n\ndata: [DONE]\n\n" % msgspec.json.encode({"error": error})
+    # The SDKs raise at a field named `error`. Codex reads the failed response, and retries by its code.
+    response = {"id": "", "object": "response", "status": "failed", "output": [], "error": cause}
+    first = named_event("error", sequence_number=0, **cause, param=error["param"], error=error)
+    return first + named_event("response.failed", sequence_number=1, response=response)
+
+
+def _code(status: int, message: object) -> str:
+    if status == 429:
+        return "rate_limit_exceeded"
+    if status >= 500:
+        return "server_error"
+    return "context_length_exceeded" if "context length" in str(message) else "invalid_prompt"
+
+
+def named_event(kind: str, **fields: object) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (kind.encode(), msgspec.json.encode({"type": kind} | fields))
+
+
+def failure_of(turn: Turn, status: int | None, error: BaseException | None) -> str | None:
+    """Why a turn was not served, in words for the operator, none of which are a client's or the engine's own.
+
+    None if its client stopped a reply that had begun, which is ordinary.
+    """
+    if status not in (None, 200):
+        return f"the engine answered {status}"
+    if isinstance(error, HTTPException):
+        return error.detail
+    if isinstance(error, ReplyCut):
+        return "the engine's reply broke off"
+    if error is None:
+        return "the engine's reply reported an error"
+    if turn.admitted_at is None:
+        return "the client gave up at the gate"
+    return "the client gave up before the reply" if turn.first_token_at is None else None

@@ -1,16 +1,128 @@
-"""The few things that the daemon reads from a request. The body itself goes on untouched."""
+"""Reads a request's body, within bounds of memory and time. What is wrong with it is for the engine to say."""
 
-from typing import Annotated, Self
+import functools
+from typing import Annotated, Any, Self
 
 import msgspec
-from msgspec import Raw
+import zstandard
+from msgspec import Raw, Struct
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
 
-from aginfer.proxy.messages import Item
-from aginfer.proxy.values import read_flat, read_value
-
+MAX_BODY_BYTES = 64 << 20
+MAX_DECODED_BYTES = 16 << 20
+_MAX_DECODED_VALUES = 1 << 18
+_decoder = functools.cache(msgspec.json.Decoder)
 _ABSENT = Raw()
 _MAX_PRIORITY = 1 << 53
 _Tier = Annotated[str, msgspec.Meta(max_length=64)]
+_EVERYWHERE = "program_id session_id extra_body metadata cache_salt routed_dp_rank stream priority service_tier"
+_CHATS = "model tools tool_choice"
+_NATIVE = "lora_path extra_key session_params images_config mm_processor_kwargs"
+_VISION = "video_config max_dynamic_patch min_dynamic_patch"
+_READ_ON = {
+    "/v1/chat/completions": f"{_CHATS} {_NATIVE} {_VISION} messages input_ids task chat_template_kwargs thinking "
+    "reasoning reasoning_effort",
+    "/v1/messages": f"{_CHATS} system messages thinking output_config",
+    "/v1/responses": f"{_CHATS} instructions input previous_response_id extra_key chat_template_kwargs reasoning",
+    "/v1/completions": f"{_NATIVE} model prompt",
+    "/generate": f"{_NATIVE} {_VISION} text input_ids sampling_params image_data video_data audio_data "
+    "bidir_prefix_len positional_embed_overrides",
+}
+
+
+def plain_body(request: Request, body: bytes) -> bytes:
+    """The body as the engine will read it. It can be far larger than what was sent, so keep it over no `await`."""
+    if request.headers.get("x-body-compressed") == "zstd":
+        body = unzstd(body, MAX_BODY_BYTES + 1)
+        check_size(len(body), MAX_BODY_BYTES)
+    return body
+
+
+def check_size(size_bytes: int, max_bytes: int) -> None:
+    if size_bytes > max_bytes:
+        raise HTTPException(413, f"the request body is over the limit of {max_bytes >> 20} MiB")
+
+
+def unzstd(data: bytes, max_bytes: int) -> bytes:
+    """No more than `max_bytes` are ever made. Data that is not zstd is returned as it is, for the engine to judge."""
+    reader = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True)
+    try:
+        return reader.read(max_bytes)
+    except zstandard.ZstdError:
+        return data
+
+
+def read_value(field: bytes | Raw, kind: Any) -> Any:
+    """None if it is absent, of another kind, or too large to build an object for each of its values."""
+    if len(field) > MAX_DECODED_BYTES:
+        return None
+    # A value takes two bytes at least, and follows one of these.
+    if len(field) > 2 * _MAX_DECODED_VALUES and sum(map(bytes(field).count, (b",", b"{", b"["))) > _MAX_DECODED_VALUES:
+        return None
+    return read_flat(field, kind)
+
+
+def read_flat(field: bytes | Raw, kind: Any) -> Any:
+    """For a kind that is small whatever the document holds."""
+    try:
+        return _decoder(kind).decode(field) if field else None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
+
+
+def read_scalar(field: Raw) -> str | int | None:
+    value: str | int | None = read_value(field, str | int)
+    return value
+
+
+def is_given(field: bytes | Raw) -> bool:
+    return bool(field) and (len(field) != len(b"null") or bytes(field) != b"null")
+
+
+class Medium(Struct, gc=False):
+    url: str | None = None
+    data: str | None = None
+    detail: str | None = None
+
+
+class Item(Struct, gc=False):
+    """A message, a block of one, a tool call, or an item of the Responses API.
+
+    SGLang turns Messages and Responses into Chat Completions, and hands a template only the members declared here. So a
+    member that is not declared, such as a cache mark or an item's status, is no part of a prompt.
+    """
+
+    role: str | None = None
+    type: str | None = None
+    content: "str | list[Item] | None" = None
+    text: str | None = None
+    name: str | None = None
+    tool_name: str | None = None
+    title: str | None = None
+    clear_at: str | None = None
+    thinking: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    encrypted_content: str | None = None
+    summary: "list[Item] | None" = None
+    id: str | None = None
+    call_id: str | None = None
+    tool_call_id: str | None = None
+    tool_use_id: str | None = None
+    tool_calls: "list[Item] | None" = None
+    function: "Item | None" = None
+    arguments: Any = None
+    input: Any = None
+    output: "str | list[Item] | None" = None
+    tool: Any = None
+    tools: Any = None
+    detail: str | None = None
+    source: Medium | str | None = None
+    image_url: Medium | str | None = None
+    video_url: Medium | str | None = None
+    audio_url: Medium | str | None = None
+    input_audio: Medium | None = None
 
 
 class RequestFields(msgspec.Struct):
@@ -84,19 +196,6 @@ class _Conversation(RequestFields):
     input: str | list[Item] = Raw()  # type: ignore[assignment]
 
 
-_EVERYWHERE = "program_id session_id extra_body metadata cache_salt routed_dp_rank stream priority service_tier"
-_CHATS = "model tools tool_choice"
-_NATIVE = "lora_path extra_key session_params images_config mm_processor_kwargs"
-_VISION = "video_config max_dynamic_patch min_dynamic_patch"
-_READ_ON = {
-    "/v1/chat/completions": f"{_CHATS} {_NATIVE} {_VISION} messages input_ids task chat_template_kwargs thinking "
-    "reasoning reasoning_effort",
-    "/v1/messages": f"{_CHATS} system messages thinking output_config",
-    "/v1/responses": f"{_CHATS} instructions input previous_response_id extra_key chat_template_kwargs reasoning",
-    "/v1/completions": f"{_NATIVE} model prompt",
-    "/generate": f"{_NATIVE} {_VISION} text input_ids sampling_params image_data video_data audio_data "
-    "bidir_prefix_len positional_embed_overrides",
-}
 _IGNORED_ON = {
     route: set(RequestFields.__struct_fields__) - {*_EVERYWHERE.split(), *names.split()}
     for route, names in _READ_ON.items()

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import sys
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
@@ -14,21 +15,18 @@ from starlette.types import Receive, Scope, Send
 
 from aginfer.classes_file import Classes
 from aginfer.protocol import PROGRAM_HEADER
-from aginfer.proxy.body import Uploads, plain_body
 from aginfer.proxy.callers import ANONYMOUS, Caller, Callers
-from aginfer.proxy.directory import Call, Directory
 from aginfer.proxy.downstream import Downstream
-from aginfer.proxy.errors import RETRY_SOON, json_response
-from aginfer.proxy.failures import failure_of
+from aginfer.proxy.errors import RETRY_SOON, SHUTTING_DOWN, failure_of, json_response
 from aginfer.proxy.headers import CLASS_HEADER, cross_origin
-from aginfer.proxy.holding import Holding
-from aginfer.proxy.identity import identify
-from aginfer.proxy.recorder import Recorder
+from aginfer.proxy.naming import Call, Directory, identify
+from aginfer.proxy.records import Recorder
 from aginfer.proxy.relay import Progress, Relay, until_disconnect
 from aginfer.proxy.reply import Reply
-from aginfer.proxy.request import read_fields
+from aginfer.proxy.request import plain_body, read_fields
+from aginfer.proxy.server import Uploads
 from aginfer.scheduler.classes import Terms, TrafficClass
-from aginfer.scheduler.loop import ControlLoop
+from aginfer.scheduler.loop import ControlLoop, Verdict
 from aginfer.scheduler.model import Turn
 from aginfer.scheduler.tracker import TooManyPrograms
 from aginfer.settings import Settings
@@ -48,6 +46,7 @@ _RELAYED = {
     "/v1/responses/{id}": _GET,
 }
 _RELEASING = dict.fromkeys(("/programs/release", "/close_session"), _POST)
+_DISMISSALS = {"draining": SHUTTING_DOWN, "aborted": "an operator aborted the held requests"}
 
 
 class _Exchange(NamedTuple):
@@ -206,3 +205,44 @@ def _turn_headers(turn: Turn, waited_s: float) -> dict[str, str]:
         CLASS_HEADER: turn.terms.traffic_class.name,
         "x-aginfer-wait-ms": str(round(waited_s * 1000)),
     }
+
+
+class Holding:
+    """Holds turns at the gate, within limits."""
+
+    def __init__(self, loop: ControlLoop, max_turns: int, max_bytes: int) -> None:
+        self._loop = loop
+        self._max_turns = max_turns
+        self._max_bytes = max_bytes
+        self._size_bytes = 0
+        self._by_class: Counter[str] = Counter()
+        """By name, so that a count outlasts a reload."""
+        self._is_draining = False
+
+    def submit(self, turn: Turn) -> asyncio.Future[Verdict]:
+        """It is done at once unless the turn is held."""
+        verdict: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
+        # A client that leaves cancels it a moment before its handler closes the accounts.
+        self._loop.submit(turn, lambda word: None if verdict.cancelled() else verdict.set_result(word))
+        return verdict
+
+    async def hold(self, turn: Turn, verdict: asyncio.Future[Verdict], size_bytes: int) -> None:
+        """Returns once the turn is admitted, or raises its refusal."""
+        name, max_held = turn.terms.traffic_class.name, turn.terms.traffic_class.max_held
+        if len(self._loop.tracker.held) > self._max_turns or self._size_bytes + size_bytes > self._max_bytes:
+            raise HTTPException(429, "too many requests are waiting for the cache", RETRY_SOON)
+        if max_held is not None and self._by_class[name] >= max_held:
+            raise HTTPException(429, f"too many requests of the class `{name}` are waiting", RETRY_SOON)
+        self._size_bytes += size_bytes
+        self._by_class[name] += 1
+        try:
+            word = "draining" if self._is_draining else await verdict
+        finally:
+            self._size_bytes -= size_bytes
+            self._by_class[name] -= 1
+        if word != "admitted":
+            raise HTTPException(503, _DISMISSALS[word], RETRY_SOON)
+
+    def drain(self) -> None:
+        self._is_draining = True
+        self._loop.dismiss_held("draining")

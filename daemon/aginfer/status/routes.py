@@ -19,9 +19,9 @@ from aginfer.control_token import DENIAL, is_valid
 from aginfer.link.driver import Driver
 from aginfer.link.reader import StateReader
 from aginfer.protocol import TOKEN_HEADER, ApplyFailedEvent, Event, Thresholds
-from aginfer.proxy.body import Uploads
 from aginfer.proxy.errors import json_response
-from aginfer.proxy.identity import canonical_id
+from aginfer.proxy.naming import canonical_id
+from aginfer.proxy.server import Uploads
 from aginfer.scheduler.classes import TrafficClass
 from aginfer.settings import Mode
 from aginfer.status.health import Health

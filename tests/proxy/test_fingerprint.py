@@ -7,10 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aginfer.proxy.directory import Directory
-from aginfer.proxy.messages import Item
-from aginfer.proxy.request import RequestFields
-from aginfer.proxy.values import MAX_DECODED_BYTES
+from aginfer.proxy.naming import Directory
+from aginfer.proxy.request import MAX_DECODED_BYTES, Item, RequestFields
 from harness.apis import ROUTES
 from harness.spellings import (
     CHAT,

@@ -8,8 +8,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 
 from aginfer.proxy.callers import Caller
-from aginfer.proxy.directory import Directory
-from aginfer.proxy.identity import canonical_id, identify
+from aginfer.proxy.naming import Directory, canonical_id, identify
 from aginfer.proxy.reply import Reply
 from aginfer.proxy.request import read_fields
 from aginfer.scheduler.tracker import Tracker

@@ -21,7 +21,6 @@ from aginfer.scheduler.model import Turn
 from aginfer.telemetry.metrics import Metrics
 
 log = structlog.get_logger()
-
 _MAX_WAITING = 4096
 _LAST_WRITES_S = 1.0
 _SALT_BYTES = 32
