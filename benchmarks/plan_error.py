@@ -58,8 +58,8 @@ def read_runs(folder: Path, source: str) -> dict[tuple[int, str, Path], list[Res
     return dict(sorted(runs.items()))
 
 
-def arm_of(result: Result, context_tokens: float, *, is_fp8: bool = False) -> Arm:
-    layout = lay_out(find_card(result.hardware or ""), model_of(RIG, Figures()), 1, None, "triton")
+def arm_of(result: Result, context_tokens: float, backend: str | None, *, is_fp8: bool = False) -> Arm:
+    layout = lay_out(find_card(result.hardware or ""), model_of(RIG, Figures()), 1, None, backend)
     hardware = replace(estimate_costs(layout, context_tokens), **POOLS)
     hardware = hardware.in_fp8() if is_fp8 else hardware
     if result.label in CODEC_BITS:
@@ -71,11 +71,11 @@ def against(estimate: float, measured: float, digits: int = 0) -> str:
     return f"{estimate:,.{digits}f} ({estimate / measured - 1:+.0%})" if measured else f"{estimate:,.{digits}f}"
 
 
-def run_row(results: list[Result], trace: Trace, folder: Path) -> list[str]:
+def run_row(results: list[Result], trace: Trace, folder: Path, backend: str | None) -> list[str]:
     """The same window is simulated from cold, as it was measured. The plan's own trial starts warm."""
     workloads, is_fp8 = [Workload(trace, result.settings) for result in results], folder.name.endswith("-fp8")
     first, demand = results[0], demand_of(workloads[0])
-    arm = arm_of(first, demand.context_tokens, is_fp8=is_fp8)
+    arm = arm_of(first, demand.context_tokens, backend, is_fp8=is_fp8)
     measured = [result.summary for result in results]
     replayed = [run(arm.policy, workload, Setup(hardware=arm.hardware)) for workload in workloads]
     trial = run_trial(arm, demand, first.settings.programs, DEFAULT_TARGET_WAIT_S)
@@ -90,12 +90,12 @@ def run_row(results: list[Result], trace: Trace, folder: Path) -> list[str]:
     ]
 
 
-def cost_rows(result: Result) -> list[list[str]]:
+def cost_rows(result: Result, backend: str | None) -> list[list[str]]:
     """For one request on the idle engine, at the largest size that was probed."""
     tokens, timed = result.idle_costs.probed_tokens, result.idle_costs
-    both = timed, arm_of(result, tokens).hardware.idle_costs
+    both = timed, arm_of(result, tokens, backend).hardware.idle_costs
     prefills_s = [each.prefill_s(tokens, 0) for each in both]
-    steps_ms = [1000 * (each.decode_base_s + each.decode_context_s * tokens) for each in both]
+    steps_ms = [1000 * each.decode_step_s(tokens) for each in both]
     figures = {f"Prefill of {tokens:,} tokens, s": prefills_s, "A decode step after it, ms": steps_ms}
     return [[name, f"{measured:.2f}", against(estimate, measured, 2)] for name, (measured, estimate) in figures.items()]
 
@@ -106,24 +106,25 @@ def print_table(headings: list[str], rows: list[list[str]]) -> None:
         print(f"| {' | '.join(row)} |")
 
 
-def main(folder: Path, trace_path: Path) -> None:
+def main(folder: Path, trace_path: Path, backend: str | None = None) -> None:
     trace = load_trace([trace_path])
     if not (runs := read_runs(folder, trace.name)):
         sys.exit(f"{folder} has no result to compare.")
-    rows = [run_row(results, trace, parent) for (*_, parent), results in runs.items()]
+    rows = [run_row(results, trace, parent, backend) for (*_, parent), results in runs.items()]
     print_table(["Run", "Measured output", "Same window", "Plan's trial", "Measured wait", "Same window"], rows)
     results = (result for results in runs.values() for result in results)
     if probed := next((each for each in results if each.idle_costs and each.idle_costs.probed_tokens), None):
         print()
-        print_table([f"Alone on the {probed.hardware}", "Measured", "Estimated"], cost_rows(probed))
+        print_table([f"Alone on the {probed.hardware}", "Measured", "Estimated"], cost_rows(probed, backend))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trace", type=Path, required=True, help="the trace that the runs replayed")
     parser.add_argument("--results", type=Path, default=Path(__file__).parents[1] / "results" / "gpu", help="a folder")
+    parser.add_argument("--attention-backend", choices=["triton"], help="if the runs did not use the default kernels")
     options = parser.parse_args()
     try:
-        main(options.results, options.trace)
+        main(options.results, options.trace, options.attention_backend)
     except (PlanError, TraceError) as error:
         parser.error(str(error))

@@ -28,9 +28,10 @@ from aginfer.lab.plan.report import print_plan
 from aginfer.lab.plan.result import Plan
 from aginfer.lab.plan.trial import Arm, Trial, run_trial
 from aginfer.lab.simulator.hardware import Hardware
-from aginfer.protocol import Support, Work
+from aginfer.protocol import Support
 from aginfer.recording import Line
-from aginfer.status.sizing import Fit, Sizing
+from aginfer.scheduler.costs import CostModel, Costs
+from aginfer.status.sizing import Sizing
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 CONFIG = SAMPLES / "plan-config.json"
@@ -59,8 +60,15 @@ def carrying(monkeypatch):
     return install
 
 
+def slow(**sizes):
+    """An engine that the loads here keep busy."""
+    prefill = {"prefill_base_s": 0.02, "prefill_token_s": 2.05e-5, "prefill_square_s": 1.54e-9}
+    decode = {"decode_base_s": 0.0055, "decode_context_s": 1.9e-8}
+    return Hardware(**sizes, **prefill, **decode, prefill_context_s=0.7e-6, tokenize_token_s=1.5e-6)
+
+
 def test_more_memory_carries_a_load_that_thrashes_without_it(demand):
-    small, large = (run_trial(Arm("write-back", Hardware(dram_tokens=n)), demand, 40, 60) for n in (1, 2_000_000))
+    small, large = (run_trial(Arm("write-back", slow(dram_tokens=n)), demand, 40, 60) for n in (1, 2_000_000))
     assert small.late_share == 0 and not small.is_carried and large.is_carried
     assert small.rebuild_share > 0.25 > 10 * large.rebuild_share
 
@@ -71,7 +79,7 @@ def test_a_turn_that_starves_makes_a_load_late(demand):
 
 
 def test_a_slice_has_the_output_of_the_whole(demand, monkeypatch):
-    arm = Arm("write-back", Hardware(hbm_tokens=1_000_000, dram_tokens=3_000_000))
+    arm = Arm("write-back", slow(hbm_tokens=1_000_000, dram_tokens=3_000_000))
     sliced = run_trial(arm, demand, 120, 60)
     monkeypatch.setattr("aginfer.lab.plan.trial.MOST_AGENTS", 120)
     assert sliced.output_tokens_per_s == pytest.approx(run_trial(arm, demand, 120, 60).output_tokens_per_s, rel=0.1)
@@ -127,13 +135,15 @@ def test_a_stored_plan_opens_whole_and_is_drawn(tmp_path, capsys):
 
 
 def sizing(**others):
-    idle = {"disk_read_token_s": 0.0, "disk_write_token_s": 0.0, "prefill": None, "decode": None}
-    idle |= {"prefill_total": Work(), "decode_total": Work(), "bytes_per_token": 1000, "replicas": 2}
+    idle = {"disk_read_token_s": 0.0, "disk_write_token_s": 0.0, "knows_prefill": False, "knows_decode": False}
+    idle |= {"costs": CostModel().costs(1), "bytes_per_token": 1000, "replicas": 2}
     return Sizing(**idle | others, target_wait_s=60, support=Support(), tokens={"hbm": 50, "dram": 90, "disk": 10**6})
 
 
 def test_a_daemons_sizes_and_fits_replace_the_estimates(demand):
-    seen = sizing(prefill=Fit(0.1, 2e-5, 4e-9), decode=Fit(0.02, 0.0, 3e-8))
+    prefill = {"prefill_base_s": 0.1, "prefill_token_s": 2e-5, "prefill_square_s": 2e-9}
+    costs = Costs(**prefill, decode_base_s=0.02, decode_context_s=3e-8)
+    seen = sizing(costs=costs, knows_prefill=True, knows_decode=True)
     found = observed(unplanned(seen, None), seen, demand, [])
     hardware = found.hardware
     assert (hardware.hbm_tokens, hardware.dram_tokens, found.replicas, found.disk_gb) == (50, 90, 2, 2)
@@ -147,11 +157,10 @@ def test_a_servers_own_codec_is_not_counted_twice(demand):
     assert [choice.name for choice in choices_for(found) if choice.why_not] == ["codec"]
 
 
-def test_a_daemon_that_only_observes_scales_the_costs_to_the_engines_totals(demand):
-    seen = sizing(decode_total=Work(steps=100, seconds=300 * Hardware().decode_base_s))
-    found = observed(unplanned(seen, None), seen, demand, [])
-    assert found.hardware.decode_base_s == pytest.approx(3 * Hardware().decode_base_s)
-    assert found.cost_sources == ("assumed", "scaled") and "assumed" in found.notes[-1]
+def test_costs_that_a_daemon_does_not_know_are_assumed_and_not_taken_for_zero(demand):
+    found = observed(unplanned(sizing(), None), sizing(), demand, [])
+    assert found.hardware.idle_costs == Hardware().idle_costs
+    assert found.cost_sources == ("assumed", "assumed") and "assumed" in found.notes[-1]
 
 
 def test_a_stock_server_with_its_model_and_machine_is_planned_as_managed(monkeypatch):

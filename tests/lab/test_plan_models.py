@@ -217,9 +217,16 @@ def test_a_card_is_found_by_the_name_that_nvidia_smi_gives():
 
 
 def test_the_costs_of_the_timed_model_are_the_simulators():
-    estimate, timed = estimate_costs(lay_out(H200, model(RIG), 1, None, "triton"), 25_000), Hardware()
+    estimate, timed = estimate_costs(lay_out(H200, model(RIG), 1, None), 25_000), Hardware()
     names = [name for name in Hardware.__struct_fields__ if name.startswith(("prefill", "decode", "copy"))]
     assert [getattr(estimate, n) / getattr(timed, n) for n in names] == pytest.approx([1] * 7, rel=0.05)
+
+
+def test_the_costs_under_triton_are_those_that_were_timed():
+    estimate = estimate_costs(lay_out(H200, model(RIG), 1, None, "triton"), 25_000)
+    timed = {"prefill_base_s": 0.02, "prefill_token_s": 2.05e-5, "prefill_square_s": 1.54e-9}
+    timed |= {"prefill_context_s": 0.7e-6, "decode_base_s": 0.0055, "decode_context_s": 1.9e-8}
+    assert {name: getattr(estimate, name) for name in timed} == pytest.approx(timed, rel=0.05)
 
 
 def test_experts_and_sparse_attention_cost_what_is_used():

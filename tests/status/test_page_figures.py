@@ -1,9 +1,7 @@
-from copy import copy
 
 import pytest
 
 from aginfer.protocol import Unit, Work
-from aginfer.scheduler.costs import CostModel
 from aginfer.scheduler.model import Outcome
 from aginfer.status.page.overview import overview
 from aginfer.status.page.sampler import Sampler
@@ -62,21 +60,6 @@ def test_a_rebuild_is_what_a_turn_repeated_and_did_not_find(world, reported, was
         world.metrics.count_rebuild(turn, outcome, world.policy, world.loop.view)
     world.elapse(10)
     assert world.read()["rebuilds"]["share"] == pytest.approx(world.policy.costs.prefill_s(found_tokens, 5000) / 10)
-
-
-def test_rebuilds_go_by_the_engines_mean_pace_if_the_cost_model_finds_tokens_free(world):
-    world.policy.costs, world.work = CostModel(), Work()
-    world.serve("a", 5000, None)
-    world.decide()
-    assert world.read()["rebuilds"]["share"] is None
-    for tokens, seconds in ((300, 0.9), (9700, 0.1)):
-        world.work = copy(world.work)
-        world.work.add([(0, tokens)], seconds)
-        world.decide()
-    assert world.policy.costs.prefill_s(0, 5000) == 0
-    world.metrics.count_rebuild(world.arrive("a", 9000), Outcome(), world.policy, world.loop.view)
-    world.elapse(10)
-    assert world.read()["rebuilds"]["seconds"] == pytest.approx(0.5)
 
 
 def test_the_time_to_first_token_is_the_mean_of_the_streams_that_gave_one(world):

@@ -69,7 +69,7 @@ async def stage_a_managed_daemon_gives_sizes_and_fitted_costs():
         async with run_daemon(engine.url, env=env) as daemon:
 
             async def is_fitted():
-                return (await daemon.call("GET", "/aginfer/sizing"))["decode"]
+                return (await daemon.call("GET", "/aginfer/sizing"))["knows_decode"]
 
             await until(is_fitted, "the daemon has fitted its costs")
             status, output = await plan("--url", daemon.base_url)

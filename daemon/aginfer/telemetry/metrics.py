@@ -11,7 +11,6 @@ from aginfer.scheduler.model import Outcome, Turn
 from aginfer.scheduler.policy import Policy
 from aginfer.scheduler.view import EngineView
 from aginfer.telemetry.history import History, Waits
-from aginfer.telemetry.prefill import prefill_s
 
 _WAIT_BUCKETS_S = (0.005, 0.05, 0.25, 1, 2.5, 5, 10, 20, 30, 45, 60, 90, 120, 180, 240, 300)
 _LATENCY_BUCKETS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5)
@@ -143,7 +142,7 @@ class Metrics:
         else:
             return
         repeated_tokens = min(turn.repeated_tokens, outcome.prompt_tokens or turn.prompt_tokens)
-        seconds = prefill_s(policy.costs, view, found_tokens, repeated_tokens)
+        seconds = policy.costs.prefill_s(found_tokens, repeated_tokens)
         self.rebuild_seconds.inc(seconds)
         self.history.open.totals["rebuild_s"] += seconds
 

@@ -15,12 +15,12 @@ from aginfer.lab.plan.model import Model
 from aginfer.lab.plan.replies import decode_factor
 from aginfer.lab.simulator.hardware import Hardware
 from aginfer.option_types import http_url
-from aginfer.protocol import TOKEN_HEADER, Support, Work
+from aginfer.protocol import TOKEN_HEADER, Support
 from aginfer.recording import Line
-from aginfer.status.sizing import Fit, Sizing
+from aginfer.scheduler.costs import SHORTEST_S
+from aginfer.status.sizing import Sizing
 
 _TIMEOUT_S = 10.0
-_LEAST_STEP_S = 1e-4
 _REFUSALS = {
     401: "refuses the request. Set AGINFER_TOKEN to its token",
     404: "has no /aginfer/sizing. Give the daemon's own address, without /v1, or upgrade it",
@@ -73,7 +73,7 @@ def observed(planned: Deployment, sizing: Sizing, demand: Demand, replies: Seque
     dram_tokens = planned.hardware.dram_tokens or tokens.get("dram", 0)
     hardware = replace(planned.hardware, hbm_tokens=tokens["hbm"], dram_tokens=dram_tokens)
     hardware, prefill_source = _with_prefill(hardware, sizing)
-    hardware, decode_source = _with_decode(hardware, sizing, demand, replies, parts)
+    hardware, decode_source = _with_decode(hardware, sizing, replies, parts)
 
     sources = prefill_source or planned.cost_sources[0], decode_source or planned.cost_sources[1]
     notes = [*planned.notes, "The server is taken to lack FP8 KV yet. Keep its other flags."]
@@ -102,41 +102,24 @@ def observed(planned: Deployment, sizing: Sizing, demand: Demand, replies: Seque
 
 
 def _with_prefill(hardware: Hardware, sizing: Sizing) -> tuple[Hardware, str | None]:
-    estimate = Fit(hardware.prefill_base_s, hardware.prefill_token_s, 2 * hardware.prefill_square_s)
-    fit = sizing.prefill
-    # Unless the daemon schedules through the plugin, it fits the times of replies, which include waits.
-    if sizing.decode is None and sizing.prefill_total.seconds:
-        fit = _matched(fit or estimate, sizing.prefill_total)
-    if fit is None:
+    if not sizing.knows_prefill:
         return hardware, None
     return replace(
         hardware,
-        prefill_base_s=max(_LEAST_STEP_S, fit.step_s),
-        prefill_token_s=fit.token_s,
-        prefill_square_s=fit.pair_s / 2,
+        prefill_base_s=max(SHORTEST_S, sizing.costs.prefill_base_s),
+        prefill_token_s=sizing.costs.prefill_token_s,
+        prefill_square_s=sizing.costs.prefill_square_s,
         prefill_context_s=0.0,
     ), "fitted"
 
 
 def _with_decode(
-    hardware: Hardware, sizing: Sizing, demand: Demand, replies: Sequence[Line], replicas: int
+    hardware: Hardware, sizing: Sizing, replies: Sequence[Line], replicas: int
 ) -> tuple[Hardware, str | None]:
-    estimate = Fit(hardware.decode_base_s, 0.0, hardware.decode_context_s)
-    if sizing.decode:
-        fit, source = sizing.decode, "fitted"
-    elif sizing.decode_total.seconds:
-        fit, source = _matched(estimate, sizing.decode_total), "scaled"
+    if sizing.knows_decode:
+        base_s, context_s, source = sizing.costs.decode_base_s, sizing.costs.decode_context_s, "fitted"
     elif factor := decode_factor(replies, hardware, replicas):
-        fit, source = _scaled(estimate, factor), "scaled"
+        base_s, context_s, source = factor * hardware.decode_base_s, factor * hardware.decode_context_s, "scaled"
     else:
         return hardware, None
-    context_s = fit.pair_s + fit.token_s / demand.context_tokens
-    return replace(hardware, decode_base_s=max(_LEAST_STEP_S, fit.step_s), decode_context_s=context_s), source
-
-
-def _matched(fit: Fit, total: Work) -> Fit:
-    return _scaled(fit, total.seconds / fit.seconds(total))
-
-
-def _scaled(fit: Fit, factor: float) -> Fit:
-    return Fit(fit.step_s * factor, fit.token_s * factor, fit.pair_s * factor)
+    return replace(hardware, decode_base_s=max(SHORTEST_S, base_s), decode_context_s=context_s), source

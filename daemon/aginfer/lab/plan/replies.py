@@ -1,4 +1,4 @@
-"""The speed of decoding, from the times in a recording. A server without the plugin tells the daemon nothing of it."""
+"""The speed of decoding, from the times in a recording. It serves for a server that does not time its own steps."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -27,18 +27,17 @@ def read_replies(paths: Sequence[Path]) -> list[Line]:
 
 def decode_factor(replies: Sequence[Line], hardware: Hardware, replicas: int) -> float | None:
     """How many times longer decoding took than the hardware's costs say."""
-    token_seconds, factors = _token_seconds(replies), []
+    token_seconds, costs, factors = _token_seconds(replies), hardware.idle_costs, []
     for reply in replies:
         start_s, end_s = _in_engine_s(reply)
         cached_tokens = min(reply.prompt_tokens, reply.cached_tokens or 0)
-        decode_s = end_s - start_s - hardware.idle_costs.prefill_s(reply.prompt_tokens, cached_tokens)
+        decode_s = end_s - start_s - costs.prefill_s(reply.prompt_tokens, cached_tokens)
         # An engine that does not report hits may have prefilled none of it.
         decode_s = end_s - start_s if reply.cached_tokens is None else decode_s
         if reply.output_tokens >= _LEAST_OUTPUT_TOKENS and decode_s > 0:
             beside_tokens = (token_seconds[end_s] - token_seconds[start_s]) / (end_s - start_s) - reply.prompt_tokens
             batch_tokens = min(hardware.hbm_tokens, reply.prompt_tokens + beside_tokens / replicas)
-            step_s = hardware.decode_base_s + hardware.decode_context_s * batch_tokens
-            factors.append(decode_s / (reply.output_tokens - 1) / step_s)
+            factors.append(decode_s / (reply.output_tokens - 1) / costs.decode_step_s(batch_tokens))
     return percentile(sorted(factors), _PERCENTILE) if factors else None
 
 

@@ -66,7 +66,7 @@ class Search:
         hardware, demand, wait_s = self._arm.hardware, self._demand, self._target_wait_s
         tokens, costs = round(demand.context_tokens), hardware.idle_costs
         batch = max(1.0, hardware.hbm_tokens / tokens)
-        reply_s = demand.output_tokens * (hardware.decode_base_s + hardware.decode_context_s * batch * tokens)
+        reply_s = demand.output_tokens * costs.decode_step_s(batch * tokens)
         turn_s = costs.prefill_s(tokens, max(0, round(tokens - demand.new_tokens))) + reply_s / batch
         swap_s = costs.prefill_s(tokens, 0) / PolicySettings.swap_share
         if hardware.disk_tokens:

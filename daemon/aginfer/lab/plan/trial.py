@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from aginfer.lab.bench.costs import IdleCosts
 from aginfer.lab.bench.records import TurnRecord
 from aginfer.lab.bench.workload import Workload
 from aginfer.lab.plan.demand import MOST_AGENTS, Demand
@@ -19,6 +18,7 @@ from aginfer.lab.simulator.engine import Engine
 from aginfer.lab.simulator.hardware import Hardware
 from aginfer.lab.simulator.prompt import BlockPrompt
 from aginfer.lab.simulator.run import POLICIES, Setup, front_for
+from aginfer.scheduler.costs import Costs
 from aginfer.scheduler.loop import READ_INTERVAL_S
 from aginfer.scheduler.settings import PolicySettings
 
@@ -160,7 +160,7 @@ def _warm(engine: Engine, workload: Workload) -> None:
             engine.disk.back_up(node, node.cached)
 
 
-def _served_s(record: TurnRecord, costs: IdleCosts, slices: float, end_s: float) -> float:
+def _served_s(record: TurnRecord, costs: Costs, slices: float, end_s: float) -> float:
     """When its first token came, or the run ended. Its own prefill counts at the speed of the whole replica."""
     if record.first_token_s is None:
         return end_s
@@ -168,8 +168,8 @@ def _served_s(record: TurnRecord, costs: IdleCosts, slices: float, end_s: float)
     return max(record.sent_s, record.first_token_s - prefill_s * (1 - 1 / slices))
 
 
-def _rebuild_s(record: TurnRecord, costs: IdleCosts) -> float:
+def _rebuild_s(record: TurnRecord, costs: Costs) -> float:
     """An agent that joined in mid-program has sent nothing before, but `_warm` had cached its prompt."""
     tokens = record.prompt_tokens
     reusable_tokens = record.reusable_tokens or (tokens if record.turn else 0)
-    return max(0.0, costs.prefill_s(tokens, record.cached_tokens or 0) - costs.prefill_s(tokens, reusable_tokens))
+    return costs.compute_s(record.cached_tokens or 0, reusable_tokens)

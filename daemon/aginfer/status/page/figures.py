@@ -11,7 +11,6 @@ from aginfer.status.page.memory import layers_by_tier, usage_by_tier
 from aginfer.status.page.sampler import waits_by_class
 from aginfer.telemetry.history import Layer, Tally, Total
 from aginfer.telemetry.metrics import is_late
-from aginfer.telemetry.prefill import prefill_s
 
 DAY_S = 86_400
 HEAVY_WEAR_BYTES_PER_DAY = 2e12
@@ -62,7 +61,7 @@ class Figures:
         }
 
     def rebuilds(self) -> _Figure:
-        has_costs = prefill_s(self._loop.policy.costs, self._view, 0, 1) > 0
+        has_costs = self._loop.policy.costs.knows_prefill
         ranks = len(self._view.state.ranks) if self._view else 1
         return {
             "share": rebuild_share(self._whole, self._view) if has_costs else None,
