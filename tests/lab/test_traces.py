@@ -178,6 +178,35 @@ def test_ids_may_be_hashes_and_a_little_miscounted(load):
     assert list(chain(*turn.blocks)) == ids
 
 
+@pytest.mark.parametrize("ids", [0, 1, 25, 50, 88, 112])
+def test_a_call_whose_ids_and_tokens_disagree_is_replayed_with_the_ids_that_it_has(load, ids):
+    odd = call(list(range(ids)), **{"in": 6400})
+    with pytest.warns(match=f"in 1 of 2 calls.* {ids} block ids do not fit 6400 tokens"):
+        _, turn = load(lines(program(call(list(range(90))), odd))).programs[0].turns
+    assert (turn.prompt_tokens, list(chain(*turn.blocks))) == (6400, list(range(min(ids, 100))))
+
+
+@pytest.mark.parametrize("calls", [1, 3])
+def test_every_call_may_be_short_of_ids_if_no_block_size_explains_it(load, calls):
+    with pytest.warns(match=f"in {calls} of {calls} calls"):
+        trace = load(lines(program(*[call(list(range(88)), **{"in": 6400})] * calls)))
+    assert [turn.blocks for turn in trace.programs[0].turns] == [(range(88),)] * calls
+
+
+def test_a_short_call_does_not_hide_a_wrong_block_size(load):
+    calls = [call(list(range(ids)), **{"in": 12800}) for ids in (100, 70, 100)]
+    with pytest.raises(TraceError, match="blocks of 128 would"):
+        load(lines(program(*calls)))
+
+
+def test_mooncake_ids_may_cover_part_of_a_request_but_not_half_of_each(load):
+    whole, half = request(0, list(range(8)), 4096), request(1, list(range(4)), 4096)
+    with pytest.warns(match="in 1 of 2 calls"):
+        assert load(lines(whole, half)).programs[1].turns == (Turn(4096, 9, (range(4),), shared_blocks=4),)
+    with pytest.raises(TraceError, match=r"trace\.jsonl: .*blocks of 1024 would"):
+        load(lines(half, half))
+
+
 def numbers_in(value, path=()):
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):

@@ -8,12 +8,10 @@ from typing import Literal
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from aginfer.lab.traces.coverage import Coverage, sign_of_wrong_block_size
 from aginfer.lab.traces.model import Program, Runs, Subagent, TraceError, Turn, split_runs, to_runs
-from aginfer.lab.traces.numbers import BlockId, BlockTokens, DurationMs, block_misfit
+from aginfer.lab.traces.numbers import BlockId, BlockTokens, DurationMs
 from aginfer.recording import DurationS, TimeS, Tokens
-
-_MISCOUNT = 0.1
-"""A recorder may hash by one tokenizer and take `in` from another. A wrong block size is off by far more."""
 
 
 class Call(Struct, tag="n", kw_only=True):
@@ -48,22 +46,33 @@ class Recording(Struct):
     hash_id_scope: Literal["local", "global"] = "local"
 
 
-def to_program(name: str, requests: Sequence[Call | Spawn], block_tokens: int, at: str = "$") -> Program:
+def to_program(name: str, recording: Recording) -> tuple[Program, list[Coverage]]:
+    calls: list[Coverage] = []
+    program = _program(name, recording.requests, recording.block_size, "$", calls)
+    if sign := sign_of_wrong_block_size(calls):
+        advice = "Give the program its true `block_size`"
+        raise TraceError(f"{name} has the wrong block size: {sign.misfit()}. {advice} - at `{sign.at}`")
+    return program, calls
+
+
+def _program(name: str, requests: Sequence[Call | Spawn], block_tokens: int, at: str, calls: list[Coverage]) -> Program:
     turns: list[Turn] = []
     subagents: list[Subagent] = []
     previous: Call | None = None
     for index, request in enumerate(requests):
         request_at = f"{at}.requests[{index}]"
         if isinstance(request, Spawn):
-            child = to_program(f"{name}/{request.agent_id}", request.requests, block_tokens, request_at)
+            child = _program(f"{name}/{request.agent_id}", request.requests, block_tokens, request_at, calls)
             if child.turns:
                 subagents.append(Subagent(child, max(0, len(turns) - 1), _duration_s(request)))
             continue
         try:
-            blocks = _whole_blocks(request, block_tokens)
+            runs = _runs(request)
             gap_s = turns.pop().gap_s if _repeats(previous, request) else _gap_s(previous, request)
         except TraceError as error:
             raise TraceError(f"request {index} of {name} {error} - at `{request_at}`") from None
+        calls.append(Coverage.of(runs, request.prompt_tokens, block_tokens, request_at))
+        blocks, _ = split_runs(runs, request.prompt_tokens // block_tokens)
         turns.append(
             Turn(request.prompt_tokens, request.output_tokens, blocks, gap_s, request.stop or "", request.tool)
         )
@@ -95,15 +104,6 @@ def _family_runs(program: Program) -> Iterator[range]:
         yield from turn.blocks
     for child in program.subagents:
         yield from _family_runs(child.program)
-
-
-def _whole_blocks(call: Call, block_tokens: int) -> Runs:
-    runs, expected = _runs(call), call.prompt_tokens / block_tokens
-    ids = sum(run.stop - run.start for run in runs)
-    if abs(ids - expected) >= 1 + _MISCOUNT * expected:
-        misfit = block_misfit(ids, call.prompt_tokens, block_tokens)
-        raise TraceError(f"has the wrong block size: {misfit}. Give the program its true `block_size`")
-    return split_runs(runs, call.prompt_tokens // block_tokens)[0]
 
 
 def _runs(call: Call) -> Runs:
