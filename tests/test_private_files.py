@@ -9,7 +9,6 @@ import pytest
 from aginfer.errors import DeploymentError
 from aginfer.proxy.records import Recorder, _append
 from aginfer.recording import LINE_START
-from aginfer.status.dump import make_dumps_private
 from aginfer.telemetry.metrics import Metrics
 from aginfer_sglang.store.folder import Folder
 from aginfer_sglang.store.shelf import Share
@@ -55,14 +54,6 @@ def test_a_file_that_is_not_a_recording_keeps_its_mode(tmp_path):
     with pytest.raises(DeploymentError), Recorder(path, Metrics()):
         pass
     assert modes(path) == [0o644]
-
-
-def test_old_dumps_but_not_what_a_link_points_to(tmp_path):
-    (dump := tmp_path / "aginfer-dump-1.json").touch()
-    (other := tmp_path / "other").touch()
-    (tmp_path / "aginfer-dump-2.json").symlink_to(other)
-    make_dumps_private(tmp_path)
-    assert modes(dump, other) == [0o600, 0o644]
 
 
 def test_old_pages_and_their_folder(tmp_path):

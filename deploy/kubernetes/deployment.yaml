@@ -1,4 +1,6 @@
-# Needs Kubernetes 1.29 or later, the two images of deploy/Dockerfile, and a token:
+# Needs Kubernetes 1.29 or later, and the two images of deploy/Dockerfile. Each pod makes a control token of its own:
+#   kubectl exec deploy/aginfer -c daemon -- aginfer token
+# For one that outlasts the pod, first run:
 #   kubectl create secret generic aginfer --from-literal=token="$(openssl rand -hex 24)"
 # Sized for a 7B model on one H200, whose KV pool (90% of its memory, less the weights) is about 120 GB.
 # For another card or model, change the nodeSelector, and then:
@@ -47,7 +49,8 @@ spec:
           env:
             - name: AGINFER_TOKEN
               valueFrom:
-                secretKeyRef: {name: aginfer, key: token}
+                secretKeyRef: {name: aginfer, key: token, optional: true}
+            - {name: XDG_STATE_HOME, value: /state}
           ports:
             - {name: http, containerPort: 8300}
           # The engine starts only once this passes, so it must not be /ready.
@@ -71,6 +74,7 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: dumps, mountPath: /dumps}
+            - {name: state, mountPath: /state}
       containers:
         - name: engine
           image: aginfer-engine:0.2.0
@@ -87,7 +91,8 @@ spec:
           env:
             - name: AGINFER_TOKEN
               valueFrom:
-                secretKeyRef: {name: aginfer, key: token}
+                secretKeyRef: {name: aginfer, key: token, optional: true}
+            - {name: XDG_STATE_HOME, value: /state}
           # The engine stays on loopback, which keeps its admin routes off the network and out of httpGet's reach.
           startupProbe:
             exec:
@@ -108,7 +113,7 @@ spec:
                 command:
                   - sh
                   - -c
-                  - 'sleep 5; curl -fsS -X POST -H "x-aginfer-token: $AGINFER_TOKEN" http://127.0.0.1:8300/aginfer/abort_held'
+                  - 'sleep 5; curl -fsS -X POST -H "x-aginfer-token: $(aginfer token)" http://127.0.0.1:8300/aginfer/abort_held'
           resources:
             # The scheduler does not count the volumes below, so this request must cover them, and the logs.
             requests: {cpu: "8", memory: 224Gi, ephemeral-storage: 690Gi}
@@ -120,6 +125,7 @@ spec:
             - {name: kv, mountPath: /kv}
             - {name: cache, mountPath: /var/cache/aginfer}
             - {name: shm, mountPath: /dev/shm}
+            - {name: state, mountPath: /state}
       volumes:
         # Larger than --disk-gb, since a pod that outgrows the limit is evicted.
         - name: kv
@@ -131,6 +137,9 @@ spec:
           emptyDir: {medium: Memory, sizeLimit: 8Gi}
         - name: dumps
           emptyDir: {sizeLimit: 64Mi}
+        # The control token, which the two containers share.
+        - name: state
+          emptyDir: {sizeLimit: 1Mi}
 ---
 apiVersion: v1
 kind: Service

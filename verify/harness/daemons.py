@@ -6,7 +6,7 @@ from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
 from harness.clients import Client
-from harness.processes import AGINFER, TOKEN, Process, free_port, scratch
+from harness.processes import AGINFER, TOKEN, Process, free_port, printed_token, scratch
 from harness.stages import until
 
 
@@ -52,7 +52,7 @@ async def run_daemon(engine_url, *flags, port=None, env=None, healthy=True):
     """A healthy daemon is ready before the block, and must be settled after it."""
     port, dump_dir = port or free_port(), scratch()
     command = [*AGINFER, "daemon", "--engine-url", engine_url, "--port", port, "--dump-dir", dump_dir, *flags]
-    token = (env or {}).get("AGINFER_TOKEN", TOKEN)
+    token = (env or {}).get("AGINFER_TOKEN", TOKEN) or printed_token(env)
     with Process(command, env) as process:
         async with DaemonClient(f"http://127.0.0.1:{port}", token) as daemon:
             daemon.process, daemon.dump_dir = process, dump_dir

@@ -101,3 +101,10 @@ class Process:
                         return self
                 time.sleep(0.05)
         raise AssertionError(f"{url} never answered 200:\n{self.log[-4000:]}")
+
+
+def printed_token(env):
+    """What an operator gets from `aginfer token`, with these variables."""
+    with Process([*AGINFER, "token"], env) as process:
+        assert process.popen.wait(60) == 0
+        return process.log.strip()

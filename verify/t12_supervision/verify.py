@@ -26,12 +26,13 @@ from aiohttp import web
 from aginfer.cli import main as cli
 from aginfer.cli.doctor.memory import check_memory
 from aginfer.cli.doctor.system import check_shared_memory
+from aginfer.cli.launch.host import search_path
 from harness.clients import Client, tokens
 from harness.daemons import run_daemon, serving
 from harness.engines import shared_engine
 from harness.fake_engine import CHAT, fake_engine
 from harness.gpus import BROKEN_DRIVER, nvidia_smi
-from harness.processes import TOKEN, Process, free_port, scratch
+from harness.processes import NO_TOKEN, TOKEN, Process, free_port, scratch
 from harness.stages import main, until
 
 ROOT = Path(__file__).parents[2]
@@ -77,6 +78,17 @@ async def stage_systemd_engine_fails_with_the_words_of_nvidia_smi():
     with Process(command, env | nvidia_smi(BROKEN_DRIVER, status=18) | {"HOME": str(scratch())}) as process:
         await until(lambda: not process.alive, "the unit's command ends", 60)
     assert process.popen.returncode == 78 and BROKEN_DRIVER in process.log, process.log
+
+
+async def stage_each_pair_shares_the_place_of_its_token():
+    units = [unit.read_text() for unit in (DEPLOY / "systemd").glob("*.service")]
+    for text in (*units, (DEPLOY / "supervisor/aginfer.conf").read_text().replace('"', "")):
+        assert {"user=aginfer", "environment=home=/var/cache/aginfer"} <= set(text.lower().splitlines())
+    assert len(units) == 2 and all("\nCacheDirectory=aginfer\n" in unit for unit in units)
+    for container in pod_containers():
+        (folder,) = (variable["value"] for variable in container["env"] if variable["name"] == "XDG_STATE_HOME")
+        assert {"name": "state", "mountPath": folder} in container["volumeMounts"]
+    assert re.findall("^USER .*", (DEPLOY / "Dockerfile").read_text(), re.MULTILINE) == ["USER 10001"] * 2
 
 
 @contextlib.contextmanager
@@ -200,7 +212,7 @@ async def stage_liveness_fails_while_the_detokenizer_hangs():
 
 async def stage_pod_probes_pass_in_the_order_that_a_sidecar_needs():
     sidecar, _ = pod_containers()
-    async with run_daemon(f"http://127.0.0.1:{free_port()}", env={"AGINFER_TOKEN": "t"}, healthy=False) as daemon:
+    async with run_daemon(f"http://127.0.0.1:{free_port()}", healthy=False) as daemon:
         del daemon.headers["x-aginfer-token"]
         for probe, status in (("startupProbe", 200), ("livenessProbe", 200), ("readinessProbe", 503)):
             assert (await daemon.get(sidecar[probe]["httpGet"]["path"])).status_code == status, probe
@@ -209,7 +221,7 @@ async def stage_pod_probes_pass_in_the_order_that_a_sidecar_needs():
 async def stage_pod_engine_probes_and_hook_run():
     tool("curl")
     _, container = pod_containers()
-    shared, env = shared_engine(), {"AGINFER_TOKEN": "t"}
+    shared, env = shared_engine(), NO_TOKEN | {"XDG_STATE_HOME": str(scratch()), "PATH": search_path()}
     async with fake_engine() as engine, run_daemon(engine.url, env=env) as daemon:
         for action in (container["startupProbe"], container["livenessProbe"], container["lifecycle"]["preStop"]):
             command = json.dumps(action["exec"]["command"]).replace("sleep 5; ", "")

@@ -13,7 +13,7 @@ from harness.daemons import run_daemon
 from harness.fake_engine import CHAT, fake_engine
 from harness.guarded import AUTHORISED, BEARER, KEY, guarded_engine, guarded_stack
 from harness.holding import busy_stack, cold, hold
-from harness.processes import TOKEN
+from harness.processes import TOKEN, scratch
 from harness.stages import main, until
 from harness.wire import check_refusal, connection, exchange, head, message, read_reply
 
@@ -214,6 +214,18 @@ async def stage_held_limits_and_abort():
             for route, request in held.items():
                 check_refusal(await request, route, 503)
         assert len(await daemon.programs()) == 4 and not engine.occupant.done()
+
+    (classes := scratch() / "classes.toml").write_text('[[class]]\nname = "interactive"\nweight = 10')
+    async with busy_stack("--classes", classes) as (daemon, _):
+        body = request_body(ROUTES[0], "y" * 20_000) | {"program_id": "person"}
+        person = asyncio.create_task(daemon.post(ROUTES[0], json=body, headers={"x-aginfer-class": "interactive"}))
+        await until(lambda: daemon.is_in_state("person", "paused"), "the person is held")
+        job = await hold(daemon, ROUTES[0], "job")
+        for name, request in (("default", job), ("interactive", person)):
+            assert not request.done()
+            assert await daemon.call("POST", "/aginfer/abort_held", {"class": name}) == {"aborted": 1}
+            check_refusal(await request, ROUTES[0], 503)
+        assert await daemon.call("POST", "/aginfer/abort_held", {"class": "interactive"}) == {"aborted": 0}
 
     async with busy_stack("--max-programs", 1) as (daemon, _):
         for route in ROUTES:

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from harness.clients import tokens
 from harness.daemons import stack
-from harness.engines import HBM_TOKENS, NO_DISK, Engine, shared_engine
+from harness.engines import HBM_TOKENS, Engine, shared_engine
 from harness.models import random_model
-from harness.processes import AGINFER, Process, free_port, scratch
+from harness.processes import AGINFER, NO_TOKEN, Process, free_port, scratch
 from harness.stages import main, only_with_all_engines, until
 
-RELEASE = "306f823"
+RELEASE = "2986db3"
 SIZE = HBM_TOKENS // 16
 
 
@@ -34,7 +34,6 @@ async def check_they_schedule(daemon, engine):
     prompts = {f"p{number}": tokens(SIZE + 3) for number in range(15)}
     answers = {name: await daemon.turn(name, prompt) for name, prompt in prompts.items()}
     await until(lambda: daemon.metric("migrations_total", outcome="applied"), "the daemon has migrated")
-    await until(lambda: daemon.metric("webhook_events_total", kind="threshold"), "the webhook has come")
     assert (await engine.state())["max_stamp"] > stamp, "no hint arrived"
     for name, prompt in prompts.items():
         again = await daemon.turn(name, prompt)
@@ -44,19 +43,22 @@ async def check_they_schedule(daemon, engine):
 
 async def stage_released_daemon():
     async with stack(shared_engine(disk=False), env=released()) as (daemon, engine):
-        assert "level" not in await daemon.call("GET", "/health"), "this is not the release"
+        assert (await daemon.get("/aginfer/mode?unknown")).is_success, "this is not the release"
         await check_they_schedule(daemon, engine)
+        await until(lambda: daemon.metric("webhook_events_total", kind="threshold"), "the webhook has come")
 
 
 async def stage_released_plugin():
+    """As the release ran by default, with no token. Its webhooks are then refused, and polling does their work."""
     only_with_all_engines()
     port, daemon_port = free_port(), free_port()
-    command = [*AGINFER, "engine", "--device", "cpu", "--model", random_model(), "--port", port]
+    command = [*AGINFER, "engine", "--device", "cpu", "--model", random_model(), "--port", port, "--disk-gb", 0]
     command += ["--aginfer-notify-url", f"http://127.0.0.1:{daemon_port}", "--", "--max-total-tokens", HBM_TOKENS]
-    with Process(command, released() | NO_DISK) as process:
-        process.wait_for_url(f"http://127.0.0.1:{port}/ready")
-        async with stack(Engine(f"http://127.0.0.1:{port}", daemon_port, process)) as (daemon, engine):
-            assert "support" not in await engine.state(), "this is not the release"
+    url, stranger = f"http://127.0.0.1:{port}", {"x-aginfer-token": ""}
+    with Process(command, released() | NO_TOKEN) as process:
+        process.wait_for_url(f"{url}/ready")
+        async with stack(Engine(url, daemon_port, process), env=NO_TOKEN) as (daemon, engine):
+            assert (await engine.get("/aginfer/state", headers=stranger)).is_success, "this is not the release"
             await check_they_schedule(daemon, engine)
             assert (await daemon.call("GET", "/health"))["level"] == "managed"
 

@@ -27,7 +27,6 @@ from aginfer.errors import DeploymentError
 from aginfer.option_types import http_url, secret
 from aginfer.protocol import EXIT_CONFIG, TOKEN_VARIABLE
 from aginfer.settings import Settings
-from aginfer.status.dump import make_dumps_private
 from aginfer.telemetry.logs import configure_logging
 
 log = structlog.get_logger()
@@ -49,7 +48,6 @@ def daemon(**options: Any) -> None:
         raise DeploymentError("--cache-tokens is for --engine-kind stock. The plugin reports the size.")
     configure_logging(settings.log_level)
     raise_file_limit()
-    make_dumps_private(settings.dump_dir)
     sys.exit(uvloop.run(run_daemon(settings)))
 
 

@@ -27,6 +27,13 @@ def control_client(settings: Settings) -> httpx.AsyncClient:
         headers["authorization"] = f"Bearer {settings.engine_api_key}"
     # SGLang closes a connection that idles for 5 s, so ours must expire first.
     transport = _Transport(limits=httpx.Limits(keepalive_expiry=2.0), trust_env=False)
+    # Errors quote the URL, and are logged, so a password in it travels apart.
+    url = httpx.URL(settings.engine_url)
     return httpx.AsyncClient(
-        base_url=settings.engine_url, headers=headers, timeout=None, transport=transport, trust_env=False
+        base_url=url.copy_with(userinfo=b""),
+        auth=(url.username, url.password) if url.userinfo else None,
+        headers=headers,
+        timeout=None,
+        transport=transport,
+        trust_env=False,
     )

@@ -1,11 +1,9 @@
 """What the daemon leaves behind when it gives up. It holds no prompt and no key."""
 
-import contextlib
 import os
 import time
 from collections.abc import Mapping
 from dataclasses import fields
-from pathlib import Path
 
 import httpx
 import msgspec
@@ -13,18 +11,10 @@ import structlog
 
 from aginfer.link.queue import IntentQueue
 from aginfer.link.sender import Sender
-from aginfer.private import make_private, private_opener
+from aginfer.private import private_opener
 from aginfer.settings import Settings
 
 log = structlog.get_logger()
-
-
-def make_dumps_private(folder: Path) -> None:
-    """The first release left them readable. The folder may be /tmp, where a name may be another user's, or a link."""
-    with contextlib.suppress(OSError):
-        for path in folder.glob("aginfer-dump-*.json"):
-            if not path.is_symlink() and path.lstat().st_uid == os.geteuid():
-                make_private(path)
 
 
 def write_dump(settings: Settings, counters: Mapping[str, object], queue: IntentQueue, sender: Sender) -> None:
