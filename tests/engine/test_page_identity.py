@@ -88,10 +88,36 @@ def test_variables(name_of, monkeypatch, variable, counts):
     assert (name_of() != first) == counts
 
 
-def test_other_weights_of_the_same_size_and_time(name_of, model):
+@pytest.mark.parametrize("at", [70_000, LARGE_BYTES - 1], ids=["between samples", "in a sample"])
+def test_other_weights_of_the_same_size_and_time(name_of, model, at):
     first = name_of()
-    rewrite_keeping_size_and_time(model / "model.safetensors", LARGE_BYTES - 1)
+    rewrite_keeping_size_and_time(model / "model.safetensors", at)
     assert name_of() == name_of() != first
+
+
+def started_on(folder):
+    name = EngineName()
+    name.on_load(lambda _files: {"weights": 1}, str(folder))
+    return name
+
+
+def test_an_attempt_to_update_retires_the_name_for_every_later_start(tmp_path):
+    seen = set()
+    for count in (1, 2, 3):
+        name = started_on(tmp_path)
+        assert started_on(tmp_path).text == name.text and name.text not in seen
+        seen.add(name.text)
+        name.on_update(keeps_memory=False)
+        while len([*tmp_path.iterdir()]) < count:
+            time.sleep(0.001)
+
+
+def test_a_disk_that_is_attached_after_an_update_does_not_get_the_first_weights_name(tmp_path):
+    name = EngineName()
+    name.on_update(keeps_memory=False)
+    name.on_flush()
+    name.on_load(lambda _files: {"weights": 1}, str(tmp_path))
+    assert name.text != started_on(tmp_path).text
 
 
 def test_subfolders_count_but_for_the_disk_tier_and_hidden_ones(name_of, model):

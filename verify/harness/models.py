@@ -5,6 +5,8 @@ import json
 import os
 import sys
 
+from safetensors.numpy import load_file, save_file
+
 from harness.processes import Process, scratch
 
 TOKENIZER = os.environ.get("VERIFY_TOKENIZER", "HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -81,6 +83,15 @@ def random_model(shape="llama", seed=0):
     folder = scratch()
     with Process([sys.executable, "-m", "harness.models", shape, seed, folder]) as process:
         assert process.popen.wait() == 0
+    return folder
+
+
+@functools.cache
+def with_a_bad_tensor():
+    """A checkpoint of which the random Llama loads a part, and then fails."""
+    folder = configuration_of(random_model())
+    tensors = load_file(random_model(seed=1) / "model.safetensors")
+    save_file(tensors | {"model.norm.weight": tensors["model.norm.weight"][:-1]}, folder / "model.safetensors")
     return folder
 
 

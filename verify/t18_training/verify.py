@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import shutil
 
 from harness.clients import tokens
 from harness.guarded import guarded_engine, guarded_stack, load_weights
-from harness.models import random_model
+from harness.models import random_model, with_a_bad_tensor
+from harness.processes import scratch
 from harness.round_trip import DOWN, TO_DISK
 from harness.stages import main, until
 
@@ -70,8 +72,69 @@ async def stage_weights_that_the_trainer_writes_itself():
         prompts, _ = await fill_every_tier(engine)
         for route in ("/begin_weight_update", "/end_weight_update"):
             await engine.call("POST", route, {})
-        await engine.flush()
-        assert (await engine.turn("disk", prompts["disk"])).hits == {}
+        await check_all_miss(engine, prompts)
+
+
+async def check_all_miss(engine, prompts):
+    for tier, prompt in prompts.items():
+        assert (await engine.turn(tier, prompt)).hits == {}, tier
+
+
+async def fail_to_load(engine):
+    reply = await engine.post("/update_weights_from_disk", json={"model_path": str(with_a_bad_tensor())})
+    assert "Rolled back" in reply.json()["message"], reply.text
+
+
+async def stage_a_rollback_to_a_rewritten_folder_finds_no_old_kv():
+    """SGLang rolls back by reading the folder again, and so ends up with the weights that are in it now."""
+    async with guarded_engine().client() as engine, training(engine) as other:
+        folder = shutil.copytree(random_model(), scratch() / "model")
+        await load_weights(engine, folder)
+        prompts, answers = await fill_every_tier(engine)
+        shutil.copy(other / "model.safetensors", folder)
+        await fail_to_load(engine)
+        await check_nothing_old_is_served(engine, prompts, answers)
+
+
+async def stage_an_attempt_by_any_route_finds_no_old_kv():
+    attempts = {
+        "/update_weights_from_disk": {"model_path": str(scratch())},
+        "/update_weights_from_distributed": {"names": [], "dtypes": [], "shapes": []},
+        "/update_weights_from_tensor": {"serialized_named_tensors": [""]},
+        "/update_weights_from_ipc": {"zmq_handles": {}},
+        "/plugin_weight_update": {"handler": "none"},
+        "/weights_checker": {"action": "reset_tensors"},
+    }
+    async with guarded_engine().client() as engine, training(engine):
+        for route, body in attempts.items():
+            prompts, _ = await fill_every_tier(engine)
+            await engine.post(route, json=body)
+            # The last leaves weights with which nothing can be generated.
+            assert not await engine.units(), route
+            if route != "/weights_checker":
+                await check_all_miss(engine, prompts)
+                await engine.reset()
+
+
+async def stage_a_failed_update_beside_a_running_turn_finds_no_old_kv():
+    """SGLang then refuses to flush."""
+    async with guarded_engine().client() as engine:
+        prompts, _ = await fill_every_tier(engine)
+        turn = asyncio.create_task(engine.turn("running", tokens(100), 1000))
+
+        async def running():
+            return (await engine.state())["ranks"][0]["running"]
+
+        await until(running, "a turn is generating")
+        await engine.call("POST", "/pause_generation", {"mode": "in_place"})
+        try:
+            await fail_to_load(engine)
+            assert await engine.units("hbm")
+        finally:
+            await engine.call("POST", "/continue_generation", {})
+        await check_all_miss(engine, prompts)
+        assert (await engine.turn("hbm", prompts["hbm"])).hits == {"hbm": PROMPT_TOKENS}
+        await turn
 
 
 async def stage_copies_in_flight_do_not_fail_an_update():

@@ -12,6 +12,7 @@ from harness import adapters
 from harness.clients import tokens
 from harness.engines import own_engine
 from harness.guarded import KEY, GuardedEngine
+from harness.models import with_a_bad_tensor
 from harness.processes import scratch
 from harness.round_trip import TO_DISK
 from harness.stages import main, only_with_all_engines
@@ -73,6 +74,18 @@ async def stage_same_settings_hit_and_another_rope_theta_misses():
 
     async with engine_on(folder, *with_rope(OTHER_THETA)) as engine:
         await check_is_computed_anew(engine, first)
+
+
+async def stage_a_restart_after_a_failed_update_misses():
+    only_with_all_engines()
+    folder = scratch()
+    async with engine_on(folder) as engine:
+        await put_on_disk(engine, "a")
+        reply = await engine.post("/update_weights_from_disk", json={"model_path": str(with_a_bad_tensor())})
+        assert not reply.json()["success"]
+        await put_on_disk(engine, "a")
+    async with engine_on(folder) as engine:
+        assert (await engine.turn("a", PROMPT)).hits == {}
 
 
 async def stage_yarn_and_dummy_weights_miss():

@@ -33,9 +33,14 @@ class Seams:
     def __init__(self) -> None:
         self._pending: list[Callable[[], None]] = []
 
-    def around(self, owner: Any, name: str) -> Callable[[Hook], None]:
+    def around(self, owner: Any, name: str) -> Callable[[Hook], Hook]:
         getattr(owner, name)
-        return lambda hook: self._pending.append(lambda: around(owner, name)(hook))
+
+        def declare(hook: Hook) -> Hook:
+            self._pending.append(lambda: around(owner, name)(hook))
+            return hook
+
+        return declare
 
     def attach(self) -> None:
         while self._pending:

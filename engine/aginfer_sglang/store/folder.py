@@ -19,6 +19,7 @@ from typing import NamedTuple
 _OURS = re.compile(r"[0-9a-f]{16}-([0-9a-f]{32}|[0-9a-f]{64}_.*)\.bin|\.([0-9a-f]{16}-)?[0-9a-f]{32}\.tmp")
 """Pages and drafts, also as releases that had no owners named them."""
 _LOCK = re.compile(r"\.([0-9a-f]{16})\.lock")
+_MARK = re.compile(r"\.[0-9a-f]{16}\.(lock|retired)")
 _APPEND = os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW
 _GREETINGS_BYTES = 16 * 1024
 _FOR_OTHERS = stat.S_IRWXG | stat.S_IRWXO
@@ -42,6 +43,11 @@ def owner_of(name: str) -> str:
 
 def seat_of(owner: str) -> int:
     return int(owner[12:], 16)
+
+
+def retirement_mark(folder: Path, engine_name: str) -> Path:
+    """An empty file, which says that no engine is to take this name again."""
+    return folder / f".{engine_name}.retired"
 
 
 class Folder:
@@ -113,7 +119,7 @@ class Folder:
         with os.scandir(self.path) as entries:
             for entry in entries:
                 if not _OURS.fullmatch(entry.name):
-                    is_shared |= entry.name != "lost+found" and not _LOCK.fullmatch(entry.name)
+                    is_shared |= entry.name != "lost+found" and not _MARK.fullmatch(entry.name)
                     continue
                 # Another rank may have evicted it, and another user's is not ours to touch.
                 with contextlib.suppress(FileNotFoundError, PermissionError):

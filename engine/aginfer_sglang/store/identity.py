@@ -7,9 +7,12 @@ import hashlib
 import json
 import logging
 import secrets
+import threading
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
+from aginfer_sglang.store.folder import retirement_mark
 from aginfer_sglang.store.stamps import Files, Unknowable
 
 _log = logging.getLogger(__name__)
@@ -20,32 +23,52 @@ class EngineName:
 
     def __init__(self) -> None:
         self._rename()
-        self._cache_is_mixed = False
+        self.hides_memory = False
+        """Whether HBM and DRAM hold KV of earlier weights that nobody asked to keep."""
+        self._cache_is_mixed = self._is_updated = False
+        self._mark: Path | None = None
+        """The file that would retire the name that a restart arrives at."""
         self._started_at = time.time()
 
     def on_load(self, inputs_of: Callable[[Files], Mapping[str, object]], disk_dir: str) -> None:
-        """The same inputs give the same name, so a restart finds its pages."""
+        """The same inputs give the same name, so a restart finds its pages. A disk may be attached at any time."""
         try:
-            inputs = inputs_of(Files(self._started_at, disk_dir))
+            if self._is_updated:
+                raise Unknowable("the weights have been updated")
+            parts = {part: digest(value) for part, value in inputs_of(Files(self._started_at, disk_dir)).items()}
+            name = digest(parts)
+            while (mark := retirement_mark(Path(disk_dir), name)).exists():
+                name = digest(name)
         except (Unknowable, OSError) as error:
             _log.warning("aginfer: a restart will not find this run's disk pages: %s", error)
             return
-        parts = {part: digest(value) for part, value in inputs.items()}
-        self.text = digest(parts)
+        self.text, self._mark = name, mark
         _log.info("aginfer: disk pages are named %s, from %s", self.text, parts)
 
-    def on_update(self) -> None:
+    def on_update(self, *, keeps_memory: bool) -> None:
+        """Before any attempt to change the weights."""
         self._rename()
-        self._cache_is_mixed = True
+        self._is_updated = self._cache_is_mixed = True
+        self.hides_memory |= not keeps_memory
+        if self._mark:
+            # A disk that has stalled must not stop the scheduler.
+            threading.Thread(target=_retire, args=[self._mark], daemon=True).start()
 
     def on_flush(self) -> None:
         # Until now, old KV that stayed in memory could reach the disk under the update's name.
         if self._cache_is_mixed:
             self._rename()
-            self._cache_is_mixed = False
+            self._cache_is_mixed = self.hides_memory = False
 
     def _rename(self) -> None:
         self.text = secrets.token_hex(8)
+
+
+def _retire(mark: Path) -> None:
+    try:
+        mark.touch(0o600)
+    except OSError as error:
+        _log.warning("aginfer: a restart on the first weights will still find their disk pages: %s", error)
 
 
 def digest(value: object) -> str:

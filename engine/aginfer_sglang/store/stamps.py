@@ -65,14 +65,14 @@ class Files:
 
 
 def _stamp(path: Path, whole: bool) -> str:
-    """A large file is sampled, since copies and image builds can give other contents the same size and time."""
+    """No writer can set a file's ctime back. Some file systems keep none, so a large file is also sampled."""
     status = path.stat()
     with path.open("rb") as file:
         if whole or status.st_size <= _SAMPLES * _SAMPLE_BYTES:
             return hashlib.file_digest(file, "sha256").hexdigest()
         starts = ((status.st_size - _SAMPLE_BYTES) * number // (_SAMPLES - 1) for number in range(_SAMPLES))
         samples = b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, start) for start in starts)
-    return f"{status.st_size} {status.st_mtime_ns} {hashlib.sha256(samples).hexdigest()}"
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {hashlib.sha256(samples).hexdigest()}"
 
 
 def _texts(value: object) -> Iterator[str]:
