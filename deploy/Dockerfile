@@ -17,7 +17,7 @@ RUN apt-get update \
     && useradd --uid 10001 --user-group --create-home --home-dir /var/cache/aginfer aginfer \
     && python3 -m venv /opt/aginfer
 ENV PATH=/opt/aginfer/bin:$PATH
-RUN pip install --no-cache-dir sglang==1.0.1
+RUN pip install --no-cache-dir sglang==1.0.1 --extra-index-url https://download.pytorch.org/whl/cu134
 RUN --mount=from=wheel,source=/wheels,target=/wheels pip install --no-cache-dir /wheels/*.whl
 USER 10001
 # Otherwise a container that was given no GPU would serve on the CPU.

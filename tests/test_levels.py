@@ -1,6 +1,7 @@
 import pytest
 
 from aginfer import levels
+from aginfer.levels import Demands
 from aginfer.protocol import SGLANG_VERSION, Support
 
 
@@ -25,9 +26,26 @@ def test_an_unknown_pool_lowers_the_level(pools, level):
 def test_the_lowest_level_gives_the_reason():
     found = [Support("managed", "a"), Support("gated", "b"), Support("hinted", "c"), Support("gated", "d")]
     assert levels.lowest(found) == Support("gated", "b")
-    assert [levels.shortfall(found[2], required) is None for required in (None, "gated", "hinted", "managed")] == [
-        *(True, True, True, False)
-    ]
+
+
+@pytest.mark.parametrize(
+    ("demands", "level", "obstacles", "words"),
+    [
+        (Demands(), "gated", {}, None),
+        (Demands("hinted", "q6", disk=True), "hinted", {}, None),
+        (Demands("managed"), "hinted", {}, ["--require-level", "the reason"]),
+        (Demands(codec="q6"), "gated", {}, ["--kv-codec", "the reason"]),
+        (Demands(disk=True), "gated", {}, ["--disk-gb", "the reason"]),
+        (Demands(codec="q6"), "managed", {"no_codec": "an obstacle"}, ["--kv-codec", "an obstacle"]),
+        (Demands(disk=True), "managed", {"no_disk": "an obstacle"}, ["--disk-gb", "an obstacle"]),
+        (Demands(), "managed", {"no_codec": "an obstacle", "no_disk": "an obstacle"}, None),
+    ],
+)
+def test_what_is_asked_for_and_lacking_is_named_with_its_cause(monkeypatch, demands, level, obstacles, words):
+    for name, value in demands.variables().items():
+        monkeypatch.setenv(name, value)
+    unmet = Demands.from_variables().unmet(Support(level, "the reason"), **obstacles)
+    assert all(word in unmet for word in words) if words else unmet is None
 
 
 def test_another_sglang_is_gated_unless_it_is_allowed(monkeypatch):

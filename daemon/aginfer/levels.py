@@ -1,11 +1,22 @@
 """How much aginfer can safely do for an engine. The plugin, the launcher and `doctor` all go by these tables."""
 
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple, cast
 
-from aginfer.protocol import SGLANG_VERSION, SUPPORT_LEVELS, Support, SupportLevel
+from aginfer.protocol import (
+    CODEC_VARIABLE,
+    CODECS,
+    SGLANG_VERSION,
+    SUPPORT_LEVELS,
+    WEAR_VARIABLE,
+    Support,
+    SupportLevel,
+)
 
-REQUIRED_LEVEL_VARIABLE = "AGINFER_REQUIRE_LEVEL"
+_LEVEL_VARIABLE = "AGINFER_REQUIRE_LEVEL"
+_DISK_VARIABLE = "AGINFER_DISK_TIER"
 
 _OFF = None, False
 _OPTIONS: dict[str, tuple[tuple[object, ...], SupportLevel, str]] = {
@@ -88,7 +99,36 @@ def lowest(findings: Iterable[Support]) -> Support:
     return min(findings, key=lambda support: SUPPORT_LEVELS.index(support.level), default=Support())
 
 
-def shortfall(support: Support, required: SupportLevel | None) -> str | None:
-    if required is None or SUPPORT_LEVELS.index(support.level) >= SUPPORT_LEVELS.index(required):
+class Demands(NamedTuple):
+    """What the operator has asked of an engine. One that cannot give it all does not start."""
+
+    level: SupportLevel | None = None
+    codec: str = "none"
+    disk: bool = False
+
+    @classmethod
+    def from_variables(cls) -> "Demands":
+        level, codec = os.environ.get(_LEVEL_VARIABLE) or None, os.environ.get(CODEC_VARIABLE) or "none"
+        if level and level not in SUPPORT_LEVELS:
+            raise ValueError(f"{_LEVEL_VARIABLE} is {level!r}, and must be one of {', '.join(SUPPORT_LEVELS)}")
+        if codec not in CODECS:
+            raise ValueError(f"{CODEC_VARIABLE} is {codec!r}, and must be one of {', '.join(CODECS)}")
+        if not re.fullmatch(r"([0-9]+\.?[0-9]*(e[+-]?[0-9]{1,2})?)?", wear := os.environ.get(WEAR_VARIABLE, "")):
+            raise ValueError(f"{WEAR_VARIABLE} is {wear!r}, and must be a number from 0 up")
+        return cls(cast(SupportLevel | None, level), codec, bool(os.environ.get(_DISK_VARIABLE)))
+
+    def variables(self) -> dict[str, str]:
+        return {_LEVEL_VARIABLE: self.level or "", CODEC_VARIABLE: self.codec, _DISK_VARIABLE: "1" if self.disk else ""}
+
+    def unmet(self, support: Support, *, no_codec: str | None = None, no_disk: str | None = None) -> str | None:
+        """The first that an engine cannot give, and why. The last two say what else than its level is in the way."""
+        at_most = f"this engine can only be {support}"
+        if self.level and SUPPORT_LEVELS.index(support.level) < SUPPORT_LEVELS.index(self.level):
+            return f"--require-level is {self.level}, and {at_most}"
+        if support.level == "gated":
+            no_codec = no_disk = at_most
+        if self.codec != "none" and no_codec:
+            return f"--kv-codec is {self.codec}, and there can be no codec, since {no_codec}"
+        if self.disk and no_disk:
+            return f"--disk-gb is given, and there can be no disk tier, since {no_disk}"
         return None
-    return f"--require-level is {required}, and this engine can only be {support}"

@@ -15,6 +15,7 @@ from harness.processes import AGINFER, Process, free_port, scratch
 
 HBM_TOKENS = 4096
 A_CORE_A_RANK = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+A_DISK = {"AGINFER_DISK_GB": "2"}
 NO_DISK = {"AGINFER_DISK_GB": "0"}
 SMALL_WINDOW_POOL = "--max-total-tokens", 8192, "--swa-full-tokens-ratio", 0.1875, "--chunked-prefill-size", 512
 STATE_SLOTS = 12
@@ -52,7 +53,7 @@ def start_engine(*flags, model=None, env=None, disk_dir=None, codec="none", resp
     options += ["--aginfer-notify-url", f"http://127.0.0.1:{daemon_port}", "--kv-codec", codec]
     flags = "--served-model-name", "default", *["--enable-response-store"] * response_store, *flags
     command = [*AGINFER, "engine", *options, "--", "--max-total-tokens", HBM_TOKENS, *flags]
-    process = Process(command, AUDITS | STALLABLE | (env or {}))
+    process = Process(command, AUDITS | STALLABLE | A_DISK | (env or {}))
     process.wait_for_url(f"http://127.0.0.1:{port}/ready")
     return Engine(f"http://127.0.0.1:{port}", daemon_port, process, disk_dir)
 

@@ -48,6 +48,15 @@ async def stage_a_name_that_sglang_has_lost_stops_the_start():
         await check_refused([sys.executable, "-c", script], name.partition(".")[2], ON)
 
 
+async def stage_a_prompt_that_nearly_fills_the_pool_is_served_or_refused():
+    async with shared_engine().client() as engine:
+        state = await engine.state()
+        most = state["ranks"][0]["tiers"]["hbm"]["capacity_tokens"] - 2 * state["page_size"]
+        for size in (most + 1, most + 16, most + 26):
+            assert (await engine.post("/generate", json={"input_ids": tokens(size)}, timeout=30)).status_code == 400
+        assert (await engine.turn("a", tokens(most))).ids
+
+
 async def stage_bad_settings_are_refused():
     async with fake_engine() as engine:
         await check_refused(daemon_for("localhost:30000"), "is not a URL")

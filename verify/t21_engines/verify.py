@@ -1,9 +1,11 @@
 """Other shapes of engine. Each stage starts its own, so pytest runs them only when VERIFY_ALL_ENGINES is set."""
 
+import itertools
 import os
 from pathlib import Path
 
 from aginfer.cli.doctor.memory import available_bytes
+from aginfer.protocol import PROGRAM_HEADER
 from aginfer_sglang.store.page_file import file_bytes
 from harness.clients import tokens
 from harness.daemons import stack
@@ -92,6 +94,28 @@ async def check_orders_go_by_rank(engine):
         assert again.hits == {tier: 320} and again.same_as(answers[name])
 
 
+async def check_a_named_rank_counts_on_every_route(engine):
+    chat = {"messages": [{"role": "user", "content": "Count the walruses. " * 20}], "max_tokens": 2}
+    bodies = {
+        "/generate": {"input_ids": tokens(100), "sampling_params": {"max_new_tokens": 2}},
+        "/v1/completions": {"prompt": tokens(100), "max_tokens": 2},
+        "/v1/chat/completions": chat,
+        "/v1/messages": chat,
+        "/v1/responses": {"input": chat["messages"], "max_output_tokens": 16},
+    }
+    for number, ((route, body), rank) in enumerate(itertools.product(bodies.items(), (1, 1, 0, 0))):
+        headers = {PROGRAM_HEADER: f"p{number}", "x-data-parallel-rank": str(rank)}
+        (await engine.post(route, json=body | {"model": "default"}, headers=headers)).raise_for_status()
+        assert await ranks_of(engine, f"p{number}") == {rank}, route
+    for (route, body), rank in itertools.product(bodies.items(), ("2", "-1", "one")):
+        reply = await engine.post(route, json=body | {"model": "default"}, headers={"x-data-parallel-rank": rank})
+        assert reply.status_code == 400, (route, rank, reply.text)
+    limits = (await engine.call("GET", "/server_info"))["internal_states"]
+    assert [rank["max_running"] for rank in (await engine.state())["ranks"]] == [
+        each["effective_max_running_requests_per_dp"] for each in limits
+    ]
+
+
 async def check_daemon_relieves_the_full_rank(daemon, engine):
     """New programs alternate between the ranks, so the large ones all land on rank 1."""
     prompts = {f"p{number}": tokens((HBM_TOKENS // 16 if number % 2 else 32) + 3) for number in range(30)}
@@ -115,6 +139,8 @@ async def stage_data_parallel():
     with own_engine("--dp-size", 2, env=A_CORE_A_RANK | NO_DISK) as own:
         async with own.client() as engine:
             await check_orders_go_by_rank(engine)
+        async with own.client() as engine:
+            await check_a_named_rank_counts_on_every_route(engine)
         async with stack(own) as (daemon, engine):
             await check_daemon_relieves_the_full_rank(daemon, engine)
         async with own.client() as engine:

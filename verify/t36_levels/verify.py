@@ -12,7 +12,7 @@ from harness.processes import AGINFER, Process, free_port, scratch
 from harness.round_trip import DOWN
 from harness.stages import main, only_with_all_engines, run_stages, until
 
-ON = {"SGLANG_PLATFORM": "aginfer_cpu", "AGINFER_NOTIFY_URL": "http://127.0.0.1:1", "AGINFER_DISK_TIER": "1"}
+ON = {"SGLANG_PLATFORM": "aginfer_cpu", "AGINFER_NOTIFY_URL": "http://127.0.0.1:1"}
 FP8 = "--kv-cache-dtype", "fp8_e4m3"
 MTP = "--speculative-algorithm", "EAGLE", "--speculative-num-steps", 3, "--speculative-eagle-topk", 1
 MTP += "--speculative-num-draft-tokens", 4
@@ -61,6 +61,7 @@ async def stage_the_level_is_foreseen_without_weights():
         assert support["level"] == level and cause in support["reason"], (flags, prediction)
         # Some kinds need a GPU to start at all.
         assert level != "managed" or not prediction["refusal"], (flags, prediction)
+        assert not prediction["unmet"]
 
 
 def serve(*flags, env=None):
@@ -99,6 +100,13 @@ async def stage_a_level_that_is_too_low_can_be_an_error():
         await check_is_refused(process, "this engine can only be gated: SGLang 9.9 is installed")
 
 
+async def stage_a_codec_or_a_disk_that_the_level_lacks_is_an_error():
+    with serve("--disk-gb", 1, "--", "--enable-session-radix-cache")[0] as process:
+        await check_is_refused(process, "no disk tier, since this engine can only be gated: the session cache")
+    with serve("--kv-codec", "q6", env=another_sglang())[0] as process:
+        await check_is_refused(process, "no codec, since this engine can only be gated: SGLang 9.9 is installed")
+
+
 async def stage_serve_falls_back_to_the_gate():
     only_with_all_engines()
     process, url = serve("--", "--max-total-tokens", HBM_TOKENS, "--enable-session-radix-cache")
@@ -117,7 +125,7 @@ async def stage_another_sglang_is_gated():
 async def stage_no_default_of_the_plugins_stops_sglang():
     """It takes no host tier without a prefix cache."""
     only_with_all_engines()
-    with own_engine("--disable-radix-cache") as own:
+    with own_engine("--disable-radix-cache", env=NO_DISK) as own:
         async with run_daemon(own.url) as daemon, Client(own.url) as engine:
             assert (await daemon.turn("a", tokens(100))).ids
             assert (await daemon.call("GET", "/health"))["level"] == "gated"

@@ -82,12 +82,5 @@ async def stage_q4_over_fp8():
         return await check_coded(own, 0.6)
 
 
-async def stage_a_choice_that_saves_nothing_says_so_and_loses_nothing():
-    with own_engine(*FP8, codec="q8") as own:
-        async with own.client() as engine:
-            assert "stored plain, since it saves nothing" in (await engine.state())["support"]["reason"]
-            await through_disk(engine, system_tokens=320)
-
-
 if __name__ == "__main__":
     main(globals())

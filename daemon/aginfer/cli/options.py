@@ -55,7 +55,12 @@ daemon_options = _together(
     option("--host", str, "127.0.0.1", "The address to listen on."),
     option("--port", PORT, 8300, "The port for agents."),
     option("--mode", click.Choice(["active", "observe"]), "active", "`observe` relays and reports, and no more."),
-    option("--target-wait-s", TARGET_WAIT, DEFAULT_TARGET_WAIT_S, "The longest wait aimed for. Overload stretches it."),
+    option(
+        "--target-wait-s",
+        TARGET_WAIT,
+        DEFAULT_TARGET_WAIT_S,
+        "The wait that some output is given up to keep under. Overload stretches waits past it.",
+    ),
     option("--max-wait-s", _AMOUNT, None, "A hard limit on holding, kept whatever it costs.  [default: none]"),
     option("--program-idle-s", FiniteRange(min=0, min_open=True), 3600.0, "A program idle for this long has ended."),
     option("--theta-lo", _AMOUNT, DEFAULT_THRESHOLDS.theta_lo, "Migrations bring a tier down to this share."),
@@ -82,7 +87,7 @@ daemon_options = _together(
 engine_options = _together(
     option("--model", str, DEFAULT_MODEL, "A Hugging Face name or a folder."),
     option("--device", click.Choice(["auto", "gpu", "cpu"]), "auto", "`auto` takes a GPU where there is one."),
-    option("--disk-gb", _AMOUNT, None, "The size of the disk tier, or 0 for none.  [default: 2 on a CPU, else 0]"),
+    option("--disk-gb", _AMOUNT, 0.0, "The size of the disk tier, or 0 for none."),
     option("--disk-write-gb-per-day", _AMOUNT, None, "A limit on its wear, for the whole host.  [default: none]"),
     option("--disk-dir", _FOLDER, None, "Its folder.  [default: ~/.cache/aginfer/kv]"),
     option(

@@ -2,14 +2,13 @@
 
 import importlib
 import logging
-import os
 import sys
 from typing import Any, NoReturn
 
 import msgspec
 
-from aginfer import levels
-from aginfer.protocol import EXIT_CONFIG, SUPPORT_LEVELS, Support
+from aginfer.levels import Demands
+from aginfer.protocol import EXIT_CONFIG, Support
 from aginfer_sglang.adapter.wrap import Hook, around
 
 _KEY = "aginfer"
@@ -22,11 +21,15 @@ def refuse(cause: str) -> NoReturn:
     raise SystemExit(EXIT_CONFIG)
 
 
-def check_required(support: Support) -> None:
-    required: Any = os.environ.get(levels.REQUIRED_LEVEL_VARIABLE) or None
-    if required not in (None, *SUPPORT_LEVELS):
-        refuse(f"{levels.REQUIRED_LEVEL_VARIABLE} is {required!r}, and must be one of {', '.join(SUPPORT_LEVELS)}")
-    if cause := levels.shortfall(support, required):
+def demands() -> Demands:
+    try:
+        return Demands.from_variables()
+    except ValueError as error:
+        refuse(str(error))
+
+
+def check_demands(support: Support, no_codec: str | None = None, no_disk: str | None = None) -> None:
+    if cause := demands().unmet(support, no_codec=no_codec, no_disk=no_disk):
         refuse(cause)
 
 
@@ -48,7 +51,7 @@ def attach(fixed: Support | None = None) -> None:
 
 def attach_to_untested(support: Support) -> None:
     """Nothing else of another SGLang is touched, and it serves even if this fails."""
-    check_required(support)
+    check_demands(support)
     try:
         attach(support)
     except (ImportError, AttributeError):

@@ -3,17 +3,18 @@
 from functools import partial
 from typing import Any
 
+from sglang.srt.managers import tp_worker
 from sglang.srt.managers.cache_controller import HiCacheController
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache import registry
 from sglang.srt.mem_cache.storage import StorageBackendFactory
 from sglang.srt.mem_cache.unified_cache.tree_core_registry import register_tree_core_backend
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_parallel, get_schedule
 from sglang.srt.utils.common import TypeBasedDispatcher
 
 from aginfer import levels
 from aginfer.protocol import Support
-from aginfer_sglang.adapter import announce, coding, liveness, options, pool_kinds, scheduler, training
+from aginfer_sglang.adapter import announce, coding, liveness, pool_kinds, scheduler, support, training
 from aginfer_sglang.adapter.coded_pool import CodedHostPool
 from aginfer_sglang.adapter.disk import Disk, folder_of
 from aginfer_sglang.adapter.envelopes import ControlReq, ControlReqOutput, program_of
@@ -36,6 +37,13 @@ def attach() -> None:
     around(registry, "default_radix_cache_factory")(builder.build_cache)
     around(StorageBackendFactory, "_do_create_backend")(builder.build_storage)
     around(Scheduler, "init_request_dispatcher")(builder.finish)
+
+    @around(tp_worker, "get_request_length_limits")
+    def _(limits: Hook, context_tokens: int, pool_tokens: int, **others: Any) -> tuple[int, int]:
+        """A prompt is admitted once its pages and one more leave room. SGLang would queue a longer one for ever."""
+        most_tokens, most_prompt_tokens = limits(context_tokens, pool_tokens, **others)
+        page_size = get_schedule().page_size
+        return most_tokens, min(most_prompt_tokens, (pool_tokens // page_size - 2) * page_size)
 
     @around(HiCacheController, "_generic_page_set")
     def _(stock: Hook, controller: Any, *args: Any) -> Any:
@@ -62,10 +70,11 @@ class _Builder:
         self._on_device = levels.of_pools(pool_kinds.on_device(context))
         if context.disable_radix_cache:
             self._on_device = Support("gated", "the prefix cache is disabled")
-        if "gated" in (self._on_device.level, options.of_settings(context.server_args).level):
+        announce.check_demands(known := support.with_pools(context.server_args, self._on_device))
+        if known.level == "gated":
             return stock(context)
         self._context, context.params.tree_core_backend = context, "aginfer"
-        if coding.chosen() != "none" and options.can_be_coded(context.server_args):
+        if self._coding.codec != "none":
             self._coding.seams.attach()
         cache = registry.create_unified_radix_cache(context, cache_class=WriteBackCache)
         cache.engine_name = self._name
@@ -75,19 +84,17 @@ class _Builder:
         return cache
 
     def build_storage(self, stock: Hook, backend: str, config: Any, *args: Any, **kwargs: Any) -> Any:
-        if backend != "file" or not (self._context or options.has_default_disk()):
+        if backend != "file" or not self._context:
             return stock(backend, config, *args, **kwargs)
-        if self._context:
-            self._name.on_load(partial(inputs_of, self._context), str(folder_of(config)))
+        self._name.on_load(partial(inputs_of, self._context), str(folder_of(config)))
         return Disk(config, self._name)
 
     def finish(self, init_request_dispatcher: Hook, engine: Any) -> None:
         """By now a draft model has added its pools."""
         init_request_dispatcher(engine)
         pools = levels.of_pools(pool_kinds.built(engine.tree_cache)) if self._context else self._on_device
-        support = levels.lowest([pools, options.of_settings(engine.server_args)])
-        engine.aginfer_support = Support(support.level, ". ".join(filter(None, [support.reason, self._coding.outcome])))
-        announce.check_required(engine.aginfer_support)
+        engine.aginfer_support = support.with_pools(engine.server_args, pools, self._coding.outcome)
+        announce.check_demands(engine.aginfer_support, self._coding.why_none)
         if self._context:
             _take_charge(engine)
 

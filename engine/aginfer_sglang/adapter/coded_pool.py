@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from sglang.srt.mem_cache.device_pool_info import KVBufferLayout, MHABufferInfo, MLABufferInfo
 from sglang.srt.mem_cache.pool_host.base import HostKVCache
-from sglang.srt.mem_cache.pool_host.common import ALLOC_MEMORY_FUNCS
+from sglang.srt.mem_cache.pool_host.common import ALLOC_MEMORY_FUNCS, hugepage_size_requested
 from typing_extensions import override
 
 from aginfer_sglang.codec.kernels import TritonCodec
@@ -55,7 +55,8 @@ class CodedHostPool(HostKVCache):
             device=self.device,
             pin_memory=self.pin_memory,
             allocator=self.allocator,
-            registration_granularity_bytes=self.coding.page_bytes,
+            # Pieces would have to end at both a page and a huge page, and the two sizes may have no small multiple.
+            registration_granularity_bytes=None if hugepage_size_requested() else self.coding.page_bytes,
         )
 
     @override

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from sglang.srt.environ import envs
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, PoolName, PoolTransferResult
 from sglang.srt.mem_cache.pool_host.base import ranks_per_host
@@ -76,7 +77,19 @@ class Disk(HiCacheStorage):
 
     @override
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
-        self.registered_pools[PoolName.KV] = mem_pool_host
+        self.register_mem_host_pool_v2(mem_pool_host, PoolName.KV)
+
+    @override
+    def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: Any) -> None:
+        """A pool that cannot say where a page lies would fail every write, so it is asked once now."""
+        try:
+            _pieces(host_pool, torch.arange(getattr(host_pool, "storage_page_span", host_pool.page_size)))
+        except Exception as error:
+            raise ValueError(
+                f"aginfer: there can be no disk tier, since SGLang cannot locate a page of its {host_pool_name} pool: "
+                f"{error}. Try --hicache-mem-layout page_first."
+            ) from None
+        self.registered_pools[host_pool_name] = host_pool
 
     @override
     def exists(self, key: str) -> bool:
@@ -142,7 +155,7 @@ class Disk(HiCacheStorage):
         return results
 
     def _locate(self, pool: Any, keys: list[str], slots: Any) -> tuple[list[Page], list[Pieces]]:
-        pieces = list(zip(*self.registered_pools[pool].get_page_buffer_meta(slots), strict=True))
+        pieces = _pieces(self.registered_pools[pool], slots)
         count = len(pieces) // max(1, len(keys))
         return self._pages(pool, keys), [pieces[index * count : (index + 1) * count] for index in range(len(keys))]
 
@@ -163,6 +176,14 @@ class Disk(HiCacheStorage):
             stripes = self._stripes if self._is_shared(name) else 1
             total += file_bytes(pool.size_per_token * pool.page_size) / pool.page_size / stripes
         return total
+
+
+def _pieces(pool: Any, slots: Any) -> list[tuple[int, int]]:
+    """The address and size of each stretch of these pages, in order. Numbers that have scales come as lists of both."""
+    pieces: list[tuple[int, int]] = []
+    for starts, sizes in zip(*pool.get_page_buffer_meta(slots), strict=True):
+        pieces += zip(starts, sizes, strict=True) if isinstance(starts, list) else [(starts, sizes)]
+    return pieces
 
 
 def _share(config: Any, stripes: int) -> Share:

@@ -7,7 +7,7 @@ from typing import Any
 
 from packaging.requirements import Requirement
 
-from aginfer_sglang.adapter import coding
+from aginfer_sglang.adapter import announce
 from aginfer_sglang.adapter.harmless import HARMLESS_OPTIONS, may_shape_kv
 from aginfer_sglang.codec import layout
 from aginfer_sglang.store.stamps import Files, Unknowable
@@ -35,7 +35,7 @@ def inputs_of(context: Any, files: Files) -> dict[str, object]:
         "weights": _weights(context, options, files),
         # An adapter that is loaded later gets a random id, which SGLang puts in its pages' names.
         "adapters": [files.of_model(adapter["lora_path"], whole=True) for adapter in options["lora_paths"] or ()],
-        "codec": [coding.chosen(), layout.FORMAT],
+        "codec": [announce.demands().codec, layout.FORMAT],
         "versions": _versions(),
     }
 

@@ -19,9 +19,9 @@ def install() -> None:
             announce.attach_to_untested(support)
             return
 
-        from aginfer_sglang.adapter import build, host_budget, liveness, options, server, wrap
+        from aginfer_sglang.adapter import build, defaults, host_budget, liveness, server, wrap
 
-        for module in (announce, options, build, server, host_budget, liveness):
+        for module in (announce, defaults, build, server, host_budget, liveness):
             module.attach()
         wrap.check_overrides(*build.SUBCLASSES)
     except Exception as error:

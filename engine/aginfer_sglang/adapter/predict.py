@@ -9,20 +9,24 @@ import msgspec
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import ServerArgs, prepare_server_args
 
-from aginfer_sglang.adapter import options
+from aginfer_sglang.adapter import announce, defaults, support
+from aginfer_sglang.adapter.wrap import replace
 
 
 def predict(model: str, *flags: str) -> dict[str, object]:
     """Flags that SGLang refuses on this host may be meant for another, so they get a level too."""
+    # What is unmet is reported here, beside the level.
+    replace(announce, "check_demands", lambda *_: None)
     words, refusal = ["--model-path", model, *flags], None
     try:
         record = prepare_server_args(words)
     except Exception as error:
         refusal, parser = f"{type(error).__name__}: {error}", argparse.ArgumentParser()
         ServerArgs.add_cli_args(parser)
-        typed = vars(options.with_defaults(parser.parse_args(words)))
-        record = ServerArgs(**{name: typed[name] for name in ServerArgs.__struct_fields__ if name in typed})
-    return {"support": msgspec.to_builtins(options.foresee(record)), "refusal": refusal}
+        record = defaults.unresolved(parser.parse_args(words))
+    foreseen, no_codec, no_disk = support.foresee(record)
+    unmet = announce.demands().unmet(foreseen, no_codec=no_codec, no_disk=no_disk)
+    return {"support": msgspec.to_builtins(foreseen), "unmet": unmet, "refusal": refusal}
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from typing import Any
 from sglang.srt.managers import io_struct
 from sglang.srt.managers.tokenizer_manager import TokenizerManager, print_exception_wrapper
 
-from aginfer.protocol import CODEC_VARIABLE, PROGRAM_HEADER
+from aginfer.protocol import PROGRAM_HEADER
 from aginfer_sglang.adapter import announce, liveness
 from aginfer_sglang.adapter.envelopes import ControlReq, ControlReqOutput, Heartbeat, label_request
 from aginfer_sglang.adapter.link import SchedulerLink
@@ -16,11 +16,15 @@ from aginfer_sglang.server.control import Control
 from aginfer_sglang.server.notifier import Notifier
 from aginfer_sglang.server.routes import is_worth_logging, routes
 
+_RANK_HEADER = "x-data-parallel-rank"
+
 _seams = Seams()
 
 
 def attach() -> None:
     io_struct.hook_custom_types(ControlReq, ControlReqOutput, Heartbeat)
+
+    around(TokenizerManager, "generate_request")(_on_named_rank)
 
     # Not before, since the schedulers' processes have no use for the server's module.
     @around(TokenizerManager, "init_communicators")
@@ -35,10 +39,19 @@ def attach() -> None:
             _mount(http_server.app, manager, state.scheduler_info)
 
 
+def _on_named_rank(generate_request: Hook, manager: Any, obj: Any, request: Any = None) -> Any:
+    """SGLang reads this header on some routes only. Here it counts on all of them, at every level."""
+    if request is not None and (rank := request.headers.get(_RANK_HEADER)) is not None:
+        if not rank.isdecimal():
+            raise ValueError(f"{_RANK_HEADER} must be a whole number, and is {rank!r}")
+        obj.routed_dp_rank = int(rank)
+    return generate_request(manager, obj, request)
+
+
 def _mount(app: Any, manager: Any, scheduler_info: dict[str, Any]) -> None:
     if (support := announce.heard_in(scheduler_info)).level == "gated":
         return
-    token, codec = os.environ.get("AGINFER_TOKEN"), os.environ.get(CODEC_VARIABLE) or "none"
+    token, codec = os.environ.get("AGINFER_TOKEN"), announce.demands().codec
     manager.aginfer_control = Control(
         SchedulerLink(manager), Notifier(os.environ["AGINFER_NOTIFY_URL"], token), support, codec
     )

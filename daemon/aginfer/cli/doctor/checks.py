@@ -19,6 +19,7 @@ from aginfer.cli.doctor.versions import check_versions
 from aginfer.cli.launch import host
 from aginfer.cli.launch.gpu import why_none_is_listed
 from aginfer.errors import DeploymentError
+from aginfer.levels import Demands
 from aginfer.protocol import SupportLevel
 
 _QUICK_CACHE_PATHS = 5000
@@ -34,7 +35,8 @@ class Plan:
     model: str
     require_level: SupportLevel | None
     device: str
-    disk_gb: float | None
+    kv_codec: str
+    disk_gb: float
     disk_dir: Path | None
     sglang_flags: tuple[str, ...]
 
@@ -58,14 +60,13 @@ def all_checks(plan: Plan) -> Iterator[Finding]:
     gpu = plan.uses_gpu()
     yield from _basics(plan, gpu)
     yield from check_caches()
-    if plan.disk_gb != 0:
-        yield _check_disk_tier(is_asked_for=bool(plan.disk_gb))
     torch = None
     if host.has_sglang():
         finding, torch = check_imports(gpu=gpu)
         yield finding
         if torch:
-            yield from check_level(plan.model, plan.sglang_flags, plan.require_level, gpu=gpu and bool(torch.gpus))
+            demands = Demands(plan.require_level, plan.kv_codec, bool(plan.disk_gb))
+            yield from check_level(plan.model, plan.sglang_flags, demands, gpu=gpu and bool(torch.gpus))
     gpu_bytes = torch.gpus[0].memory_bytes if torch and torch.gpus else 0
     yield check_memory(plan.sglang_flags, available_bytes(), gpu_bytes, gpu=gpu)
     if not gpu and plan.device == "auto" and shutil.which("nvidia-smi"):
@@ -87,12 +88,12 @@ def _basics(plan: Plan, gpu: bool) -> Iterator[Finding]:
     else:
         yield check_port(plan.host, plan.port, "--port")
         yield check_port("127.0.0.1", plan.engine_port, "--engine-port")
-    yield from check_folders(plan.disk_dir if plan.disk_gb != 0 else None, gpu=gpu)
+    yield from check_folders(plan.disk_dir if plan.disk_gb else None, gpu=gpu)
+    if plan.disk_gb:
+        yield _check_disk_tier()
 
 
-def _check_disk_tier(is_asked_for: bool) -> Finding:
+def _check_disk_tier() -> Finding:
     if not (missing := host.missing_for_disk_tier()):
         return Finding("ok", "disk", "the disk tier's compiler and headers are here")
-    cause = f"the disk tier needs {' and '.join(missing)}, so the engine will serve two tiers"
-    fix = "apt-get install g++ ninja-build libssl-dev, or pass --disk-gb 0"
-    return Finding("FAIL" if is_asked_for else "warn", "disk", cause, fix)
+    return Finding("FAIL", "disk", f"the disk tier needs {' and '.join(missing)}", host.DISK_FIX)

@@ -42,7 +42,7 @@ def _faults(disk_dir: Path | None, gpu: bool) -> Iterator[Finding]:
         yield Finding("FAIL", "folders", cause, "set SGLANG_CACHE_DIR to a writable folder", is_certain=False)
     if disk_dir and (error := _write_error(disk_dir)):
         cause = f"the disk tier's folder, {disk_dir}, cannot be written: {error}"
-        yield Finding("FAIL", "folders", cause, "give --disk-dir a writable folder, or pass --disk-gb 0")
+        yield Finding("FAIL", "folders", cause, "give --disk-dir a writable folder, or leave out --disk-gb")
 
 
 def _write_error(folder: Path) -> str | None:

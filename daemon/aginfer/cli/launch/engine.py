@@ -1,5 +1,6 @@
 """The command line and environment that start patched SGLang."""
 
+import math
 import os
 import sys
 from dataclasses import dataclass
@@ -10,10 +11,9 @@ from aginfer import levels
 from aginfer.cli.launch import gpu as gpus
 from aginfer.cli.launch import host
 from aginfer.errors import DeploymentError
-from aginfer.protocol import CODEC_VARIABLE, WEAR_VARIABLE, Support, SupportLevel
+from aginfer.protocol import WEAR_VARIABLE, Support, SupportLevel
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_CPU_DISK_GB = 2.0
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class EngineOptions:
     port: int
     notify_url: str
     device: str
-    disk_gb: float | None
+    disk_gb: float
     disk_dir: Path | None
     disk_write_gb_per_day: float | None
     kv_codec: str
@@ -46,27 +46,24 @@ def engine_command(options: EngineOptions) -> tuple[list[str], dict[str, str]]:
     if why_cpu:
         print(f"aginfer: serving on the CPU, since {why_cpu}", file=sys.stderr, flush=True)
     env = os.environ | {"AGINFER_NOTIFY_URL": options.notify_url, "PATH": host.search_path()}
-    env[CODEC_VARIABLE] = options.kv_codec
     # How often SGLang looks whether the client of an unstreamed request has left. Its own default is 4 s.
     env.setdefault("SGLANG_REQUEST_STATE_WAIT_TIMEOUT", "1")
     if not gpu:
         env["SGLANG_PLATFORM"] = "aginfer_cpu"
         # The engine shares its cores with the daemon and the clients, and a spinning thread starves its own peer.
         env.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    if options.require_level:
-        env[levels.REQUIRED_LEVEL_VARIABLE] = options.require_level
-    if cause := levels.shortfall(known_support(), options.require_level):
-        raise DeploymentError(cause)
     flags = ["--host", options.host, "--port", str(options.port), "--enable-cache-report"]
 
-    disk_gb = options.disk_gb if options.disk_gb is not None else 0 if gpu else _CPU_DISK_GB
-    if disk_gb and (missing := host.missing_for_disk_tier()):
-        print(f"aginfer: serving two tiers, since the disk tier needs {' and '.join(missing)}", file=sys.stderr)
-    elif disk_gb:
+    demands = levels.Demands(options.require_level, options.kv_codec, bool(options.disk_gb))
+    env |= demands.variables()
+    if cause := demands.unmet(known_support()):
+        raise DeploymentError(cause)
+    if options.disk_gb:
+        if missing := host.missing_for_disk_tier():
+            raise DeploymentError(f"--disk-gb needs {' and '.join(missing)}.\nFix: {host.DISK_FIX}")
         cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         env["SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"] = str(options.disk_dir or cache_home / "aginfer" / "kv")
-        env["SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE"] = str(int(disk_gb * 1e9))
-        env["AGINFER_DISK_TIER"] = "1"
+        env["SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE"] = str(math.ceil(options.disk_gb * 1e9))
         if options.disk_write_gb_per_day is not None:
             env[WEAR_VARIABLE] = str(options.disk_write_gb_per_day)
     return [sys.executable, "-m", "aginfer_sglang", options.model, *flags, *options.sglang_flags], env

@@ -15,6 +15,9 @@ from aginfer.cli.launch.gpu import why_none_is_listed
 from aginfer.errors import DeploymentError
 from aginfer.protocol import SGLANG_VERSION
 
+DISK_FIX = "apt-get install g++ ninja-build libssl-dev, or leave out --disk-gb"
+_TORCH_INDEX = "https://download.pytorch.org/whl/cu134"
+"""It has the build of torch that SGLang is tested with. PyPI's is for another version of CUDA."""
 _CPU_WITHOUT_DEPS = [f"sglang=={SGLANG_VERSION}", "compressed-tensors==0.18.0", "xgrammar==0.2.9"]
 
 
@@ -35,7 +38,7 @@ def install_command(*, gpu: bool) -> str:
     """The shell command that installs SGLang into this environment."""
     pip = [sys.executable, "-m", "pip", "install"]
     if gpu:
-        return shlex.join([*pip, f"sglang=={SGLANG_VERSION}"])
+        return shlex.join([*pip, f"sglang=={SGLANG_VERSION}", "--extra-index-url", _TORCH_INDEX])
     requirements = (line.partition(";") for line in importlib.metadata.requires("aginfer") or ())
     needs = [name.strip() for name, _, marker in requirements if "cpu" in marker]
     return f"{shlex.join([*pip, *needs])} && {shlex.join([*pip, '--no-deps', *_CPU_WITHOUT_DEPS])}"

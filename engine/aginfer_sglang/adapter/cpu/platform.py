@@ -1,6 +1,7 @@
 """The CPU platform. Its "HBM" and "DRAM" are two pools of ordinary memory, with real copies between them."""
 
 import argparse
+import math
 import os
 from typing import Any
 
@@ -11,6 +12,7 @@ from sglang.srt.platforms.interface import SRTPlatform
 
 from aginfer_sglang.adapter.wrap import Hook, around
 
+_PAGE_TOKENS = 16
 _DEFAULTS = {
     "device": "cpu",
     "dtype": "float32",
@@ -23,7 +25,7 @@ _DEFAULTS = {
     "disable_decode_cuda_graph": True,
     "disable_prefill_cuda_graph": True,
     "max_mamba_cache_size": 128,
-    "page_size": 16,
+    "page_size": None,
     "max_total_tokens": 16384,
     # Control messages are read between steps, and a CPU takes a second or two for this many tokens.
     "chunked_prefill_size": 512,
@@ -92,6 +94,8 @@ def attach() -> None:
     def _(from_cli_args: Hook, options: argparse.Namespace) -> Any:
         if options.speculative_algorithm and options.attention_backend == "torch_native":
             options.attention_backend = "triton"
+        # A chunk of prefill must be whole pages.
+        options.page_size = options.page_size or math.gcd(_PAGE_TOKENS, max(0, options.chunked_prefill_size))
         return from_cli_args(options)
 
 
