@@ -17,8 +17,11 @@ RUN apt-get update \
     && useradd --uid 10001 --user-group --create-home --home-dir /var/cache/aginfer aginfer \
     && python3 -m venv /opt/aginfer
 ENV PATH=/opt/aginfer/bin:$PATH
-RUN pip install --no-cache-dir sglang==1.0.1 --extra-index-url https://download.pytorch.org/whl/cu134
-RUN --mount=from=wheel,source=/wheels,target=/wheels pip install --no-cache-dir /wheels/*.whl
+RUN --mount=source=requirements.lock,target=/requirements.lock \
+    pip install --no-cache-dir --constraint /requirements.lock sglang==1.0.1 \
+    --extra-index-url https://download.pytorch.org/whl/cu134
+RUN --mount=from=wheel,source=/wheels,target=/wheels --mount=source=requirements.lock,target=/requirements.lock \
+    pip install --no-cache-dir --constraint /requirements.lock /wheels/*.whl
 USER 10001
 # Otherwise a container that was given no GPU would serve on the CPU.
 ENV AGINFER_DEVICE=gpu
@@ -26,7 +29,8 @@ ENTRYPOINT ["aginfer"]
 CMD ["serve", "--host", "0.0.0.0"]
 
 FROM python:3.11-slim-bookworm AS daemon
-RUN --mount=from=wheel,source=/wheels,target=/wheels pip install --no-cache-dir /wheels/*.whl
+RUN --mount=from=wheel,source=/wheels,target=/wheels --mount=source=requirements.lock,target=/requirements.lock \
+    pip install --no-cache-dir --constraint /requirements.lock /wheels/*.whl
 USER 10001
 ENV AGINFER_HOST=0.0.0.0
 EXPOSE 8300

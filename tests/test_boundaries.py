@@ -31,6 +31,8 @@ def test_the_engine_imports_only_the_protocol_and_its_own_rules_from_the_daemon(
             elif isinstance(node, ast.Import):
                 imported.update(alias.name for alias in node.names)
     assert {name for name in imported if name.split(".")[0] == "aginfer"} == {
+        "aginfer.control_token",
+        "aginfer.errors",
         "aginfer.levels",
         "aginfer.protocol",
         "aginfer.rules",

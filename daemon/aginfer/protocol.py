@@ -1,7 +1,5 @@
 """The wire types between daemon and engine. Of the daemon, the engine imports these, `rules` and `levels`."""
 
-import hmac
-import ipaddress
 import math
 from collections.abc import Iterable
 from typing import Annotated, Literal
@@ -225,17 +223,3 @@ Event = ThresholdEvent | ApplyFailedEvent
 
 def program_of_owner(owner: str) -> str:
     return owner.partition(SIDE_MARK)[0]
-
-
-def control_denial(token: str | None, offered: str | None, peer: str | None) -> str | None:
-    """Why a caller may not use the routes under /aginfer/, or None if it may. Both sides apply this one rule."""
-    if token:
-        if hmac.compare_digest(token.encode(), (offered or "").encode()):
-            return None
-        return f"the {TOKEN_HEADER} header is missing or does not match AGINFER_TOKEN"
-    try:
-        if ipaddress.ip_address(peer or "").is_loopback:
-            return None
-    except ValueError:
-        pass
-    return "control routes are served on loopback only, until AGINFER_TOKEN is set"

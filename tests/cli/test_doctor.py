@@ -100,7 +100,7 @@ def test_another_sglang_is_a_warning(install):
 @pytest.mark.usefixtures("install")
 def test_missing_sglang_gives_the_install_command():
     (finding,) = check_versions(gpu=True)
-    assert finding.level == "FAIL" and finding.fix.endswith(f"pip install sglang=={SGLANG_VERSION}")
+    assert finding.level == "FAIL" and f"pip install sglang=={SGLANG_VERSION} --extra-index-url" in finding.fix
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,9 @@
 import asyncio
 from unittest import mock
 
-import pytest
 from starlette.applications import Starlette
 
-from aginfer.protocol import DEFAULT_THRESHOLDS, PAUSE_TTL_S, Hint, Mark, RankState, TierUsage, control_denial
+from aginfer.protocol import DEFAULT_THRESHOLDS, PAUSE_TTL_S, Hint, Mark, RankState, TierUsage
 from aginfer_sglang.rank.crossings import Crossings
 from aginfer_sglang.rank.hints import HintBook
 from aginfer_sglang.server.placement import Placement
@@ -39,25 +38,9 @@ def test_programs_spread_over_ranks_and_stay():
     assert Placement(1).rank_of("a") is None
 
 
-@pytest.mark.parametrize(
-    ("token", "offered", "peer", "allowed"),
-    [
-        (None, None, "127.0.0.1", True),
-        (None, None, "::1", True),
-        (None, "anything", "192.0.2.1", False),
-        (None, None, None, False),
-        ("t", None, "127.0.0.1", False),
-        ("t", "é", "127.0.0.1", False),
-        ("t", "t", "192.0.2.1", True),
-    ],
-)
-def test_who_may_use_control_routes(token, offered, peer, allowed):
-    assert (control_denial(token, offered, peer) is None) == allowed
-
-
 def test_a_caller_that_leaves_in_mid_request_raises_nothing():
-    app = Starlette(routes=routes(mock.Mock(), token=None))
-    scope = {"type": "http", "method": "PUT", "path": "/aginfer/hints", "headers": [], "client": ("127.0.0.1", 1)}
+    app = Starlette(routes=routes(mock.Mock(), token="t"))
+    scope = {"type": "http", "method": "PUT", "path": "/aginfer/hints", "headers": [(b"x-aginfer-token", b"t")]}
     sent = []
 
     async def receive():

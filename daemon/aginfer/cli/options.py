@@ -80,7 +80,20 @@ daemon_options = _together(
     option("--max-upload-mib", _COUNT, 256, "Past this much of bodies still arriving, the largest gets 429."),
     option("--upload-timeout-s", FiniteRange(min=0, min_open=True), 60.0, "A slower body gets 408."),
     option("--log-level", click.Choice(["debug", "info", "warning", "error"]), "info", "The least that is logged."),
-    option("--token", secret, None, "Guards /aginfer/ on both sides. Prefer the variable.", metavar="TEXT"),
+    option(
+        "--allow-origins",
+        str,
+        None,
+        "Web origins, with commas between them, that may call without a key. Local ones always may.",
+        metavar="ORIGINS",
+    ),
+    option(
+        "--token",
+        secret,
+        None,
+        "Guards /aginfer/ on both sides. Prefer the variable.  [default: the host's, which `aginfer token` prints]",
+        metavar="TEXT",
+    ),
     option("--engine-api-key", secret, None, "SGLang's --api-key. Agents then need a key too.", metavar="TEXT"),
 )
 

@@ -4,6 +4,8 @@ import os
 from importlib.metadata import version
 
 from aginfer import levels
+from aginfer.control_token import chosen_token, own_token
+from aginfer.errors import DeploymentError
 from aginfer_sglang.adapter import announce, cpu
 
 
@@ -19,11 +21,16 @@ def install() -> None:
             announce.attach_to_untested(support)
             return
 
+        # A fault in the token's file is better met before the model has loaded.
+        own_token(chosen_token())
+
         from aginfer_sglang.adapter import build, defaults, host_budget, liveness, server, wrap
 
         for module in (announce, defaults, build, server, host_budget, liveness):
             module.attach()
         wrap.check_overrides(*build.SUBCLASSES)
+    except DeploymentError as error:
+        announce.refuse(error.message)
     except Exception as error:
         # SGLang's loader would log an exception and serve on, unpatched.
         announce.refuse(f"cannot patch this SGLang: {error!r}")

@@ -7,7 +7,8 @@ from typing import Any
 from sglang.srt.managers import io_struct
 from sglang.srt.managers.tokenizer_manager import TokenizerManager, print_exception_wrapper
 
-from aginfer.protocol import PROGRAM_HEADER
+from aginfer.control_token import chosen_token, own_token, token_for
+from aginfer.protocol import CACHE_SALT_HEADER, PROGRAM_HEADER
 from aginfer_sglang.adapter import announce, liveness
 from aginfer_sglang.adapter.envelopes import ControlReq, ControlReqOutput, Heartbeat, label_request
 from aginfer_sglang.adapter.link import SchedulerLink
@@ -51,11 +52,11 @@ def _on_named_rank(generate_request: Hook, manager: Any, obj: Any, request: Any 
 def _mount(app: Any, manager: Any, scheduler_info: dict[str, Any]) -> None:
     if (support := announce.heard_in(scheduler_info)).level == "gated":
         return
-    token, codec = os.environ.get("AGINFER_TOKEN"), announce.demands().codec
+    daemon_url, codec = os.environ["AGINFER_NOTIFY_URL"], announce.demands().codec
     manager.aginfer_control = Control(
-        SchedulerLink(manager), Notifier(os.environ["AGINFER_NOTIFY_URL"], token), support, codec
+        SchedulerLink(manager), Notifier(daemon_url, token_for(daemon_url, chosen_token())), support, codec
     )
-    app.router.routes += routes(manager.aginfer_control, token)
+    app.router.routes += routes(manager.aginfer_control, own_token(chosen_token()))
     logging.getLogger("uvicorn.access").addFilter(is_worth_logging)
     liveness.attach_to_server(manager)
     _seams.attach()
@@ -72,8 +73,16 @@ def _(start_tasks: Hook, manager: Any) -> None:
 
 @_seams.around(TokenizerManager, "generate_request")
 def _(generate_request: Hook, manager: Any, obj: Any, request: Any = None) -> Any:
-    program = request.headers.get(PROGRAM_HEADER) if request is not None else None
-    if program and isinstance(obj, io_struct.GenerateReqInput):
+    headers, generates = {} if request is None else request.headers, isinstance(obj, io_struct.GenerateReqInput)
+    # For the routes whose bodies take no salt.
+    if salt := headers.get(CACHE_SALT_HEADER):
+        if not generates:
+            raise ValueError(
+                "aginfer: SGLang cannot keep one key's embedding requests apart from another's. "
+                'To allow them, give the key\'s class `kv_group = "public"`.'
+            )
+        obj.cache_salt = salt
+    if generates and (program := headers.get(PROGRAM_HEADER)):
         label_request(obj, program)
         if obj.routed_dp_rank is None:
             obj.routed_dp_rank = manager.aginfer_control.placement.rank_of(program)

@@ -9,19 +9,18 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from aginfer.protocol import TOKEN_HEADER, HintsRequest, MarksRequest, MigrateRequest, Thresholds, control_denial
+from aginfer.control_token import DENIAL, is_valid
+from aginfer.protocol import TOKEN_HEADER, HintsRequest, MarksRequest, MigrateRequest, Thresholds
 from aginfer_sglang.server.control import Control
 
 _PREFIX = "/aginfer/"
 
 
-def routes(control: Control, token: str | None) -> list[Route]:
+def routes(control: Control, token: str) -> list[Route]:
     def route(method: str, name: str, handle: Callable[[Any], Awaitable[object]], body_type: Any = None) -> Route:
         async def endpoint(request: Request) -> Response:
-            if denial := control_denial(
-                token, request.headers.get(TOKEN_HEADER), request.client and request.client.host
-            ):
-                return _json({"error": denial}, 401)
+            if not is_valid(request.headers.get(TOKEN_HEADER), token):
+                return _json({"error": DENIAL}, 401)
             try:
                 body = body_type and msgspec.json.decode(await request.body(), type=body_type)
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
