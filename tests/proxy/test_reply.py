@@ -4,7 +4,7 @@ from dataclasses import astuple
 
 import pytest
 
-from aginfer.proxy.reply import ReplyReader
+from aginfer.proxy.reply import ReplyReader, error_message
 from aginfer.scheduler.model import Outcome
 
 DECOY = 'text that says "name": "decoy" and "usage": {"prompt_tokens": 1} é'
@@ -146,3 +146,42 @@ def test_events_and_the_id_of_a_response_are_read():
     data = "".join(f"event: e\ndata: {json.dumps(event)}\n\n" for event in events).encode()
     replies = [read_reply(data, True, size) for size in range(1, len(data) + 1)]
     assert {(reply.events, reply.response_id) for reply in replies} == {(3, "resp_1")}
+
+
+def read_all(data, size):
+    reader = ReplyReader(streamed=True, parses_all=True)
+    for start in range(0, len(data), size):
+        reader.feed(data[start : start + size])
+    return reader
+
+
+@pytest.mark.parametrize("line_end", [b"\n", b"\r\n", b"\r"])
+def test_tokens_are_counted_and_keep_alives_are_not(line_end):
+    data = (
+        b': a comment\n\ndata: {"id": "", "choices": [{"delta": {}}]}\n\n\n\n'
+        b'data: {"id": "c", "choices": [{"delta": {"content": ""}}]}\n\n'
+        b'event: e\ndata:{"choices":\n: between its lines\ndata: [{"finish_reason": "length"}]}\n\n'
+        b'data: {"choices": [], "usage": {"prompt_tokens": 9}}\n\ndata: [DONE]\n\n'
+    ).replace(b"\n", line_end)
+    for size in range(1, len(data) + 1):
+        reader = read_all(data, size)
+        assert (reader.token_events, reader.is_done, reader.error) == (2, True, None)
+        assert (reader.outcome().prompt_tokens, reader.outcome().reports_cached_tokens) == (9, False)
+
+
+@pytest.mark.parametrize(
+    ("event", "error"),
+    [
+        (b'{"error": {"message": "full"}}', "error in the stream: full"),
+        (b'{"object": "error", "message": "full"}', "error in the stream: full"),
+        (b'{"choices": [{"finish_reason": "abort"}]}', "finish reason: abort"),
+        (b"<html>", "unreadable event: "),
+    ],
+)
+def test_the_first_failure_is_kept(event, error):
+    assert read_all(b'data: %b\n\ndata: {"error": "later"}\n\n' % event, 7).error.startswith(error)
+
+
+@pytest.mark.parametrize("body", [b'{"error": {"message": "no"}}', b'{"error": "no"}', b'{"message": "no"}', b"no"])
+def test_an_error_reply_gives_its_message(body):
+    assert error_message(body) == "no"

@@ -1,4 +1,4 @@
-"""Reads how a turn ended from a reply as it passes, in any of the five APIs, wherever its chunks are cut."""
+"""The one parser of replies. It reads how a turn ended, in any of the five APIs, wherever the chunks are cut."""
 
 import contextlib
 import re
@@ -14,6 +14,10 @@ from msgspec import Struct
 from aginfer.scheduler.model import Outcome
 
 T = TypeVar("T")
+Decoder = Callable[[bytes], bytes]
+
+KEEP_ALIVE_ID = ""
+"""The id of a chunk that only keeps a stream alive. Clients that check ids take the first that is not empty."""
 _MAX_PENDING_BYTES = 8 << 20
 _MAX_NAME_CHARS = 64
 # Quotes within a JSON string are escaped, so generated text cannot match. Most events are never parsed.
@@ -37,10 +41,9 @@ _MEMBER = re.compile(
     rb'|(?P<usage>usage": ?' + _OBJECT + rb")"
     rb'|(?P<stop>(?:finish|stop)_reason": ?"\w++")'
     rb'|(?P<status>status": ?"(?:completed|incomplete|failed|cancelled)")'
-    rb'|(?P<id>id": ?"resp_[\w-]++")'
+    rb'|(?P<id>id": ?"resp_[\w~-]++")'
     rb'|(?:function": ?\{|type": ?"(?:tool_use|function_call)",)[^{}]{0,256}?"name": ?(?P<tool>"[\w.-]++"))'
 )
-Decoder = Callable[[bytes], bytes]
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +54,8 @@ class Reply(Outcome):
     """A stream has about one for each token, which stands in for the usage that it may lack."""
     is_pending: bool = False
     """The engine has only taken the request, and works on it in the background."""
+    reports_cached_tokens: bool = False
+    """Without a count of them, `cached_tokens` is 0."""
 
 
 class _Details(Struct):
@@ -76,6 +81,7 @@ class _Part(Struct):
     id: object = None
     index: int | None = None
     type: str | None = None
+    kind: str | None = msgspec.field(default=None, name="object")
     name: str | None = None
     status: str | None = None
     error: object = None
@@ -102,40 +108,81 @@ def _parts_or_total(counts: dict[int | None, T]) -> list[T]:
     return [counts[None]] if None in counts else list(counts.values())
 
 
+def _message_of(part: _Part) -> str | None:
+    message = part.error.get("message") if isinstance(part.error, dict) else part.error or part.message
+    return str(message) if message else None
+
+
+def error_message(body: bytes) -> str:
+    """What an error reply says. SGLang nests it on some routes and not on others, and a gateway may send any text."""
+    with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        if message := _message_of(msgspec.json.decode(body, type=_Part)):
+            return message
+    return body.decode(errors="replace")
+
+
 class ReplyReader:
-    def __init__(self, streamed: bool) -> None:
+    """Unless it `parses_all`, it skips what it cannot read, and the events that say nothing of how a turn ended."""
+
+    def __init__(self, streamed: bool, parses_all: bool = False) -> None:
         self._streamed = streamed
+        self._parses_all = parses_all
         self._pending = bytearray()
         self._skimmer: Skimmer | None = None
         """In place of `_pending`, for a reply or an event that has outgrown it."""
+        self._follows_cr = False
         self._stop = self._tool = self._response_id = ""
         self._events = 0
-        self._failed = self._is_pending = False
+        self._is_pending = self._reports_cached_tokens = False
         self._prompts: dict[int | None, tuple[int, int]] = {}
         """Tokens, and those cached. /generate counts each result of a batch apart, and the other APIs give a total."""
         self._outputs: dict[int | None, int] = {}
+        self.error: str | None = None
+        """The first failure that the reply reported. It may quote the server."""
+        self.token_events = 0
+        """If it `parses_all`, the chunks with a choice. Empty text counts, since a token need not decode to any."""
+        self.is_done = False
+        """If it `parses_all`, whether `[DONE]` has come."""
 
     def feed(self, chunk: bytes) -> None:
+        if self._streamed and (self._follows_cr or b"\r" in chunk):
+            chunk = self._with_plain_line_ends(chunk)
         if self._skimmer:
             rest, newline, chunk = chunk.partition(b"\n") if self._streamed else (chunk, b"", b"")
             self._skimmer.feed(rest)
             if newline:
                 self._events += 1
                 self._parse_pending()
-        if self._streamed and (cut := chunk.rfind(b"\n") + 1):
-            lines = bytes(self._pending) + chunk[:cut] if self._pending else chunk[:cut]
-            self._pending[:] = chunk[cut:]
-            self._events += lines.count(b"data:")
-            if _WORTH_PARSING.search(lines):
-                for line in lines.splitlines():
-                    if line.startswith(b"data:") and _WORTH_PARSING.search(line):
-                        self._parse(line[5:])
-        else:
-            self._pending += chunk
+        if self._streamed and not self._pending and chunk.endswith(b"\n\n"):
+            self._read_events(chunk)
+            return
+        searched_bytes = max(len(self._pending) - 1, 0)
+        self._pending += chunk
+        if self._streamed and (cut := self._pending.rfind(b"\n\n", searched_bytes)) >= 0:
+            self._read_events(bytes(self._pending[:cut]))
+            del self._pending[: cut + 2]
         if len(self._pending) > _MAX_PENDING_BYTES:
             self._skimmer = Skimmer()
             self._skimmer.feed(bytes(self._pending))
             self._pending.clear()
+
+    def _with_plain_line_ends(self, chunk: bytes) -> bytes:
+        """A cut between CR and LF must not read as two line ends."""
+        rest = chunk.removeprefix(b"\n") if self._follows_cr else chunk
+        if chunk:
+            self._follows_cr = chunk.endswith(b"\r")
+        return rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+    def _read_events(self, events: bytes) -> None:
+        self._events += events.count(b"data:")
+        if not (self._parses_all or _WORTH_PARSING.search(events)):
+            return
+        for event in events.split(b"\n\n"):
+            if self._parses_all or _WORTH_PARSING.search(event):
+                data = b"\n".join(line[5:] for line in event.split(b"\n") if line.startswith(b"data:")).strip()
+                self.is_done |= data == b"[DONE]"
+                if data and not self.is_done:
+                    self._parse(data)
 
     @property
     def has_stopped(self) -> bool:
@@ -145,7 +192,7 @@ class ReplyReader:
     def outcome(self) -> Reply | None:
         """None if the reply reports an error or an abort, as it can under status 200."""
         self._parse_pending()
-        if self._failed:
+        if self.error:
             return None
         stop = "tool" if self._tool else self._stop and _STOPS.get(self._stop, "end")
         tool = self._tool[:_MAX_NAME_CHARS]
@@ -153,25 +200,49 @@ class ReplyReader:
         prompt_tokens = sum(tokens for tokens, _ in prompts) or None
         cached_tokens = prompt_tokens and sum(cached for _, cached in prompts)
         output_tokens = sum(outputs) or None
-        is_pending = self._is_pending and not self._streamed
         return Reply(
-            stop, tool, prompt_tokens, output_tokens, cached_tokens, self._response_id, self._events, is_pending
+            stop=stop,
+            tool=tool,
+            prompt_tokens=prompt_tokens,
+            output_tokens=output_tokens,
+            cached_tokens=cached_tokens,
+            response_id=self._response_id,
+            events=self._events,
+            is_pending=self._is_pending and not self._streamed,
+            reports_cached_tokens=self._reports_cached_tokens,
         )
 
     def _parse_pending(self) -> None:
-        self._parse(self._skimmer.summary() if self._skimmer else bytes(self._pending).removeprefix(b"data:"))
+        rest, skimmer = bytes(self._pending), self._skimmer
+        self._pending.clear()
         self._skimmer = None
+        if skimmer:
+            self._parse(skimmer.summary())
+        elif self._streamed:
+            self._read_events(rest)
+        elif rest:
+            self._parse(rest)
 
     def _parse(self, document: bytes) -> None:
-        with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            self._visit(_PARTS.decode(document))
+        try:
+            root = _PARTS.decode(document)
+            if isinstance(root, _Part):
+                self.token_events += bool(root.choices) and root.id != KEEP_ALIVE_ID
+            self._visit(root)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            if self._parses_all:
+                self._fail(f"unreadable event: {error}")
+
+    def _fail(self, cause: str) -> None:
+        self.error = self.error or cause
 
     def _visit(self, part: _Part | list[_Part] | str | None, position: int | None = None) -> None:
         if isinstance(part, list):
             for index, item in enumerate(part):
                 self._visit(item, index)
         elif isinstance(part, _Part):
-            self._failed |= bool(part.error) or part.type == "error"
+            if part.error or "error" in (part.type, part.kind):
+                self._fail(f"error in the stream: {_message_of(part) or 'no message'}")
             named = part.function or (part if part.type in ("tool_use", "function_call", "custom_tool_call") else None)
             self._tool = self._tool or (named and named.name) or ""
             for child in (part.choices, part.tool_calls, part.output, part.content):
@@ -186,8 +257,10 @@ class ReplyReader:
             if part.output is not None and isinstance(part.id, str):
                 self._response_id = part.id
                 self._is_pending = part.status in ("queued", "in_progress")
-                self._failed |= part.status in _FAILED_STOPS
-            self._failed |= self._stop in _FAILED_STOPS
+                if part.status in _FAILED_STOPS:
+                    self._fail(f"status: {part.status}")
+            if self._stop in _FAILED_STOPS:
+                self._fail(f"finish reason: {self._stop}")
 
     def _count(self, usage: _Usage, result: int | None) -> None:
         # Anthropic's input count leaves out cached tokens, and may come in the first event or the last.
@@ -195,6 +268,7 @@ class ReplyReader:
         if prompt_tokens := usage.prompt_tokens or (usage.input_tokens or 0) + beside:
             details = usage.prompt_tokens_details or usage.input_tokens_details or usage
             self._prompts[result] = prompt_tokens, details.cached_tokens or usage.cache_read_input_tokens or 0
+            self._reports_cached_tokens |= (details.cached_tokens, usage.cache_read_input_tokens) != (None, None)
         if output_tokens := usage.completion_tokens or usage.output_tokens:
             self._outputs[result] = output_tokens
         if usage.finish_reason:
