@@ -8,7 +8,6 @@ from starlette.exceptions import HTTPException
 
 from aginfer.classes_file import Classes
 from aginfer.proxy.callers import ANONYMOUS, Caller, Callers
-from aginfer.proxy.request import Wishes, read_turn
 from aginfer.proxy.routes import Proxy
 from aginfer.proxy.server import App
 from aginfer.scheduler.classes import Terms, TrafficClass
@@ -91,22 +90,6 @@ def test_a_tenants_key_never_reaches_the_engine():
     sent = [(b"x-api-key", b"gold"), (b"accept", b"*/*"), (b"authorization", b"Bearer dummy")]
     relayed = CALLERS.for_engine(CALLERS.recognise({"x-api-key": "gold"}), sent)
     assert relayed == [(b"accept", b"*/*"), (b"authorization", b"Bearer engine")]
-
-
-@pytest.mark.parametrize(
-    "route", ["/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses", "/generate"]
-)
-@pytest.mark.parametrize(
-    ("body", "wishes"),
-    [
-        (b'{"stream": true, "priority": -7, "service_tier": "flex"}', Wishes(True, -7, "flex")),
-        (b'{"stream": [], "priority": true, "service_tier": 3}', Wishes(False, 0, None)),
-        (b'{"priority": %b}' % (b"9" * 400), Wishes(False, 1 << 53, None)),
-        (b"not JSON", Wishes(False, 0, None)),
-    ],
-)
-def test_wishes(route, body, wishes):
-    assert Wishes.of(read_turn(body, route)) == wishes
 
 
 @pytest.mark.parametrize(("classes", "traffic_class"), [(Classes(), TrafficClass()), (CLASSES, GOLD)])

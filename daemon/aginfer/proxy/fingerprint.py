@@ -6,7 +6,6 @@ A request is first laid out as bytes that are the same for any two spellings tha
 import re
 from array import array
 from bisect import bisect_left
-from collections.abc import Mapping
 from typing import Any
 from zlib import crc32
 
@@ -25,7 +24,6 @@ _AS_GIVEN = (
     *("images_config", "video_config", "mm_processor_kwargs", "max_dynamic_patch", "min_dynamic_patch"),
 )
 _MEDIA_FIELDS = ("image_data", "video_data", "audio_data")
-_RANK_HEADERS = ("x-override-routed-dp-rank", "x-data-parallel-rank")
 _ID_LIST = re.compile(rb"\[[\[\s]*\d")
 _SERVER_TOOL = re.compile(r"_\d{8}$")
 """Anthropic's own tools have dated types, and the engine drops them."""
@@ -91,9 +89,8 @@ class Fingerprint:
 # What keeps two prompts of the same text apart in the engine's cache: a salt, an adapter, a template's options
 
 
-def namespace_of(headers: Mapping[str, str], fields: RequestFields) -> int:
+def namespace_of(fields: RequestFields, dp_rank: int | None) -> int:
     """A checksum, which is 0 for a request that sets none of it."""
-    rank = next((headers[name] for name in _RANK_HEADERS if name in headers), None)
     settings = {name: _setting(getattr(fields, name)) for name in _AS_GIVEN}
     # /generate takes media beside the text. Later ones belong to later turns, which must still repeat the earlier.
     settings |= {name: _first(getattr(fields, name)) for name in _MEDIA_FIELDS}
@@ -101,7 +98,7 @@ def namespace_of(headers: Mapping[str, str], fields: RequestFields) -> int:
         "adapters": _adapters(fields),
         "template": _template_options(fields),
         "session": _member(fields.session_params, "id"),
-        "rank": rank or (is_given(fields.routed_dp_rank) and bytes(fields.routed_dp_rank).decode("latin-1")),
+        "rank": dp_rank is not None and str(dp_rank),
     }
     given = {name: value for name, value in settings.items() if value}
     return crc32(msgspec.json.encode(given, order="sorted")) if given else 0

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from urllib.parse import quote
 
-from msgspec import Raw, Struct
+from msgspec import Raw
 from starlette.exceptions import HTTPException
 
 from aginfer.protocol import PROGRAM_HEADER
 from aginfer.proxy.callers import ANONYMOUS, NO_KEY, Caller
 from aginfer.proxy.fingerprint import Fingerprint, history_bytes, namespace_of, preamble_bytes
 from aginfer.proxy.reply import Reply
-from aginfer.proxy.request import RequestFields, Wishes, read_fields, read_scalar, read_turn, read_value
+from aginfer.proxy.request import Options, RequestFields, read_fields, read_scalar, read_turn
 from aginfer.scheduler.model import Program
 
 MAX_ID_BYTES = 256
@@ -206,27 +206,15 @@ class Call:
     key_digest: str
     is_final: bool
     prompt: Fingerprint
-    samples: int
-    wishes: Wishes
+    options: Options
 
     def counted_once(self, reply: Reply | None) -> Reply | None:
         """/generate counts the prompt again for each sample, though they all share its KV."""
-        if self.samples == 1 or reply is None or reply.prompt_tokens is None:
+        samples = self.options.samples
+        if samples == 1 or reply is None or reply.prompt_tokens is None:
             return reply
-        prompt_tokens, cached_tokens = reply.prompt_tokens // self.samples, (reply.cached_tokens or 0) // self.samples
+        prompt_tokens, cached_tokens = reply.prompt_tokens // samples, (reply.cached_tokens or 0) // samples
         return replace(reply, prompt_tokens=prompt_tokens, cached_tokens=cached_tokens)
-
-
-class _Sampling(Struct):
-    n: int | None = None
-    beam_width: int | None = None
-
-
-def _samples(fields: RequestFields) -> int:
-    """A batch may give its parameters once for each prompt, with the same `n`. A beam search gives one result."""
-    given = read_value(fields.sampling_params, _Sampling | list[_Sampling]) or _Sampling()
-    sampling: _Sampling = given[0] if isinstance(given, list) else given
-    return 1 if (sampling.beam_width or 1) > 1 else max(sampling.n or 1, 1)
 
 
 class Directory:
@@ -240,8 +228,9 @@ class Directory:
     def look_up(self, headers: Mapping[str, str], body: bytes, route: str, caller: Caller = ANONYMOUS) -> Call:
         fields = read_turn(body, route)
         identity, previous = identify(headers, fields, caller), read_scalar(fields.previous_response_id)
+        options = Options.of(headers, fields)
         try:
-            preamble, namespace = preamble_bytes(fields), namespace_of(headers, fields)
+            preamble, namespace = preamble_bytes(fields), namespace_of(fields, options.dp_rank)
             prompt = preamble + history_bytes(fields)
         except RecursionError:
             preamble, namespace, prompt = b"", 0, body
@@ -255,8 +244,7 @@ class Directory:
         if previous and (program := self._programs.get(program_id)) and isinstance(program.prompt, Fingerprint):
             fingerprint = program.prompt.extended(prompt[len(preamble) :], fingerprint)
         parent_id = identity.parent and self.named(identity.parent, identity)
-        samples, wishes = _samples(fields), Wishes.of(fields)
-        return Call(program_id, parent_id, identity.key_digest, identity.is_final, fingerprint, samples, wishes)
+        return Call(program_id, parent_id, identity.key_digest, identity.is_final, fingerprint, options)
 
     def named(self, name: str, identity: Identity) -> str:
         """A name belongs to the first API key that uses it. Under any other key it is another program."""

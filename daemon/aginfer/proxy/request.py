@@ -1,6 +1,8 @@
-"""Reads a request's body, within bounds of memory and time. What is wrong with it is for the engine to say."""
+"""Reads and edits a request's body, within bounds of memory and time."""
 
 import functools
+import itertools
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 import msgspec
@@ -10,22 +12,29 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 MAX_BODY_BYTES = 64 << 20
+RANK_HEADER = "x-data-parallel-rank"
 MAX_DECODED_BYTES = 16 << 20
 _MAX_DECODED_VALUES = 1 << 18
 _decoder = functools.cache(msgspec.json.Decoder)
 _ABSENT = Raw()
+_MAX_MEMBERS = 1024
 _MAX_PRIORITY = 1 << 53
-_Tier = Annotated[str, msgspec.Meta(max_length=64)]
+_MAX_OUTPUT_TOKENS = 1 << 31
+_RANK_HEADERS = ("x-override-routed-dp-rank", RANK_HEADER)
+"""In SGLang's order. Both outrank the body."""
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+_Label = Annotated[str, msgspec.Meta(max_length=256)]
 _EVERYWHERE = "program_id session_id extra_body metadata cache_salt routed_dp_rank stream priority service_tier"
 _CHATS = "model tools tool_choice"
 _NATIVE = "lora_path extra_key session_params images_config mm_processor_kwargs"
 _VISION = "video_config max_dynamic_patch min_dynamic_patch"
 _READ_ON = {
     "/v1/chat/completions": f"{_CHATS} {_NATIVE} {_VISION} messages input_ids task chat_template_kwargs thinking "
-    "reasoning reasoning_effort",
-    "/v1/messages": f"{_CHATS} system messages thinking output_config",
-    "/v1/responses": f"{_CHATS} instructions input previous_response_id extra_key chat_template_kwargs reasoning",
-    "/v1/completions": f"{_NATIVE} model prompt",
+    "reasoning reasoning_effort max_tokens max_completion_tokens",
+    "/v1/messages": f"{_CHATS} system messages thinking output_config max_tokens",
+    "/v1/responses": f"{_CHATS} instructions input previous_response_id extra_key chat_template_kwargs reasoning "
+    "max_output_tokens",
+    "/v1/completions": f"{_NATIVE} model prompt max_tokens",
     "/generate": f"{_NATIVE} {_VISION} text input_ids sampling_params image_data video_data audio_data "
     "bidir_prefix_len positional_embed_overrides",
 }
@@ -33,10 +42,14 @@ _READ_ON = {
 
 def plain_body(request: Request, body: bytes) -> bytes:
     """The body as the engine will read it. It can be far larger than what was sent, so keep it over no `await`."""
-    if request.headers.get("x-body-compressed") == "zstd":
+    if _is_compressed(request):
         body = unzstd(body, MAX_BODY_BYTES + 1)
         check_size(len(body), MAX_BODY_BYTES)
     return body
+
+
+def _is_compressed(request: Request) -> bool:
+    return request.headers.get("x-body-compressed") == "zstd"
 
 
 def check_size(size_bytes: int, max_bytes: int) -> None:
@@ -54,7 +67,10 @@ def unzstd(data: bytes, max_bytes: int) -> bytes:
 
 
 def read_value(field: bytes | Raw, kind: Any) -> Any:
-    """None if it is absent, of another kind, or too large to build an object for each of its values."""
+    """None if it is absent, of another kind, or too large to build an object for each of its values.
+
+    What is wrong with it is for the engine to say.
+    """
     if len(field) > MAX_DECODED_BYTES:
         return None
     # A value takes two bytes at least, and follows one of these.
@@ -139,6 +155,9 @@ class RequestFields(msgspec.Struct):
     stream: Raw = Raw()
     priority: Raw = Raw()
     service_tier: Raw = Raw()
+    max_tokens: Raw = Raw()
+    max_completion_tokens: Raw = Raw()
+    max_output_tokens: Raw = Raw()
     # Its prompt.
     tools: Raw = Raw()
     tool_choice: Raw = Raw()
@@ -175,18 +194,44 @@ class RequestFields(msgspec.Struct):
     min_dynamic_patch: Raw = Raw()
 
 
-class Wishes(msgspec.Struct, frozen=True):
-    """How a request wants to be served."""
+class _Sampling(Struct):
+    n: int | None = None
+    beam_width: int | None = None
+    max_new_tokens: int | None = None
 
-    is_streamed: bool
-    priority: int
-    service_tier: str | None
+
+class Options(Struct, frozen=True):
+    """How a request asks to be served."""
+
+    is_streamed: bool = False
+    priority: int = 0
+    service_tier: str | None = None
+    model: str | None = None
+    max_output_tokens: int | None = None
+    """For each sequence."""
+    samples: int = 1
+    """Of each prompt, on /generate. A beam search gives one."""
+    dp_rank: int | None = None
 
     @classmethod
-    def of(cls, fields: RequestFields) -> Self:
-        priority = max(-_MAX_PRIORITY, min(read_flat(fields.priority, int) or 0, _MAX_PRIORITY))
-        tier = read_flat(fields.service_tier, _Tier)
-        return cls(bool(read_flat(fields.stream, bool)), priority, tier)
+    def of(cls, headers: Mapping[str, str], fields: RequestFields) -> Self:
+        # A batch may give its parameters once for each prompt, with the same `n`.
+        given = read_value(fields.sampling_params, _Sampling | list[_Sampling]) or _Sampling()
+        batch: list[_Sampling] = given if isinstance(given, list) else [given]
+        spelled = (fields.max_completion_tokens, fields.max_tokens, fields.max_output_tokens)
+        limits = [read_flat(field, int) for field in spelled if is_given(field)][:1]
+        limits = limits or [sampling.max_new_tokens for sampling in batch]
+        is_limited = all(limit is not None and limit >= 0 for limit in limits)
+        rank = next((headers[name].encode("latin-1") for name in _RANK_HEADERS if name in headers), None)
+        return cls(
+            is_streamed=bool(read_flat(fields.stream, bool)),
+            priority=max(-_MAX_PRIORITY, min(read_flat(fields.priority, int) or 0, _MAX_PRIORITY)),
+            service_tier=read_flat(fields.service_tier, _Label),
+            model=read_flat(fields.model, _Label),
+            max_output_tokens=min(max(limits), _MAX_OUTPUT_TOKENS) if is_limited else None,
+            samples=1 if (batch[0].beam_width or 1) > 1 else max(batch[0].n or 1, 1),
+            dp_rank=read_flat(rank or fields.routed_dp_rank, _Count),
+        )
 
 
 class _Conversation(RequestFields):
@@ -212,3 +257,29 @@ def read_turn(body: bytes, route: str) -> RequestFields:
     for name in _IGNORED_ON[route]:
         setattr(fields, name, _ABSENT)
     return fields
+
+
+class _MemberName(str):
+    """A type that msgspec does not know, so that it asks for each."""
+
+
+def read_members(document: bytes | Raw) -> dict[str, Raw] | None:
+    """None unless it is a JSON object of a sane width. Of two members with one name the last counts, as in SGLang."""
+    counter = itertools.count()
+
+    def counted(_: type, name: str) -> _MemberName:
+        if next(counter) >= _MAX_MEMBERS:
+            raise ValueError("too many members")
+        return _MemberName(name)
+
+    try:
+        members = msgspec.json.decode(document, type=dict[_MemberName, Raw], dec_hook=counted)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
+    return {str(name): value for name, value in members.items()}
+
+
+def written_body(request: Request, members: Mapping[str, object]) -> bytes:
+    """In place of the request's own, and compressed if that was. A raw member keeps its bytes."""
+    body = msgspec.json.encode(members)
+    return zstandard.compress(body, 1) if _is_compressed(request) else body

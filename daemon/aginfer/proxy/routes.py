@@ -23,7 +23,7 @@ from aginfer.proxy.naming import Call, Directory, identify
 from aginfer.proxy.records import Recorder
 from aginfer.proxy.relay import Progress, Relay, until_disconnect
 from aginfer.proxy.reply import Reply
-from aginfer.proxy.request import plain_body, read_fields
+from aginfer.proxy.request import RANK_HEADER, plain_body, read_fields, read_members, written_body
 from aginfer.proxy.server import Uploads
 from aginfer.scheduler.classes import Terms, TrafficClass
 from aginfer.scheduler.loop import ControlLoop, Verdict
@@ -115,10 +115,10 @@ class Proxy:
     async def _schedule(self, exchange: _Exchange) -> None:
         request, caller, body, client = exchange
         call = self._directory.look_up(request.headers, plain_body(request, body), request.scope["path"], caller)
-        traffic_class = self._callers.class_of(caller, request.headers.get(CLASS_HEADER), call.wishes.service_tier)
-        turn = self._arrive(call, Terms(traffic_class, caller.key_digest, call.wishes.priority))
+        traffic_class = self._callers.class_of(caller, request.headers.get(CLASS_HEADER), call.options.service_tier)
+        turn = self._arrive(call, Terms(traffic_class, caller.key_digest, call.options.priority))
         progress = Progress(functools.partial(self._first_token, turn))
-        if call.wishes.is_streamed and (after_s := self._settings.keepalive_after_s):
+        if call.options.is_streamed and (after_s := self._settings.keepalive_after_s):
             client.keep_alive(after_s, _turn_headers(turn, after_s))
         try:
             if not (verdict := self.holding.submit(turn)).done():
@@ -126,9 +126,11 @@ class Proxy:
                     await self.holding.hold(turn, verdict, len(body))
             progress.added, progress.owner = _turn_headers(turn, time.monotonic() - turn.arrived_at), turn.context.owner
             client.own_headers |= progress.added
+            if turn.dp_rank is not None and call.options.dp_rank is None:
+                body = self._send_to_rank(request, body, turn.dp_rank)
             await self._relay.forward(request.scope, body, client, progress)
         except asyncio.CancelledError:
-            if turn.admitted_at is None or (call.wishes.is_streamed and turn.first_token_at is None):
+            if turn.admitted_at is None or (call.options.is_streamed and turn.first_token_at is None):
                 self._metrics.count_wait(turn, "abandoned", time.monotonic())
             raise
         finally:
@@ -138,6 +140,14 @@ class Proxy:
                 self._relay.background.follow(progress.outcome.response_id, request.scope["headers"], finish)
             else:
                 finish(progress.outcome)
+
+    def _send_to_rank(self, request: Request, body: bytes, dp_rank: int) -> bytes:
+        """Without the plugin, /generate is the one route on which SGLang ignores the header."""
+        request.scope["headers"] = [*request.scope["headers"], (RANK_HEADER.encode(), b"%d" % dp_rank)]
+        if request.scope["path"] != "/generate" or self._loop.takes_orders:
+            return body
+        members = read_members(plain_body(request, body))
+        return body if members is None else written_body(request, {**members, "routed_dp_rank": dp_rank})
 
     def _first_token(self, turn: Turn) -> None:
         self._loop.first_token(turn)
@@ -173,6 +183,7 @@ class Proxy:
             turn = self._loop.tracker.arrive(call.program_id, call.prompt, time.monotonic(), terms)
         except TooManyPrograms:
             raise HTTPException(429, "too many programs have requests open", RETRY_SOON) from None
+        turn.max_output_tokens, turn.dp_rank = call.options.max_output_tokens, call.options.dp_rank
         turn.program.key_digest = call.key_digest
         if call.parent_id:
             turn.program.parent = call.parent_id
