@@ -43,6 +43,11 @@ def test_a_library_whose_private_parts_are_used_is_held_to_the_tested_series(nam
     assert not list(allowed.filter([f"{tested.major}.{tested.minor + 1}", f"{tested.major}.{tested.minor - 1}.99"]))
 
 
+def test_the_images_install_nothing_without_the_lock():
+    installs = re.findall("pip install.*", (ROOT / "deploy/Dockerfile").read_text())
+    assert installs and all("--constraint /requirements.lock" in line for line in installs)
+
+
 @pytest.mark.parametrize(("gpus", "lock"), [("", "requirements-cpu.lock"), ("GPU 0: NVIDIA H200", "requirements.lock")])
 def test_setup_installs_nothing_without_a_lock(tmp_path, gpus, lock):
     for name in ("scripts/setup", "pyproject.toml", "requirements.lock", "requirements-cpu.lock", HOST):

@@ -1,11 +1,10 @@
 """A stand-in for the engine's HTTP surface, for stages about the daemon alone. It has no KV.
 
-`check_contract` runs against it and against the real engine, to keep the two alike.
+t45_contract runs one set of checks against it and against the real engine, to keep the two alike.
 """
 
 import asyncio
 import contextlib
-import json
 
 from aiohttp import web
 
@@ -96,28 +95,3 @@ async def fake_engine():
     engine = FakeEngine()
     async with engine.up():
         yield engine
-
-
-async def check_contract(client):
-    state = await client.state()
-    assert state["protocol"] == 1 and {"page_size", "bytes_per_token", "max_stamp", "paused"} <= state.keys()
-    assert state["ranks"][0]["tiers"]["hbm"].keys() == _tier(0).keys()
-
-    unit = {"rank": 0, "hash": "absent", "tokens": 16}
-    for epoch, reason in ((state["epoch"], "unknown"), ("old", "stale")):
-        reply = await client.migrate((unit, ["dram"], ["hbm"]), epoch=epoch)
-        assert reply == {"applied": [], "skipped": [{"hash": "absent", "reason": reason}]}
-
-    await client.hint({"contract": 1.0}, ttl_s=0.1, stamp=state["max_stamp"] + 5)
-    await client.mark("paused", "contract")
-    after = await client.state()
-    assert (after["max_stamp"], after["paused"]) == (state["max_stamp"] + 5, ["contract"])
-    await client.mark("ended", "contract")
-    assert (await client.state())["paused"] == []
-
-    thresholds = {"theta_lo": 0.5, "theta_hi": 0.6, "theta_crit": 0.7}
-    await client.call("PUT", "/aginfer/thresholds", thresholds)
-    assert await client.call("GET", "/aginfer/thresholds") == thresholds
-
-    reply = json.loads((await client.post("/v1/chat/completions", json=CHAT | {"ignore_eos": True})).content)
-    assert reply["choices"][0]["finish_reason"] == "length" and reply["usage"]["completion_tokens"] == 4

@@ -10,9 +10,7 @@ from aginfer.link.queue import IntentQueue
 from aginfer.link.sender import Sender, Timing
 from aginfer.protocol import Hint, Mark, Migration
 from aginfer.telemetry.metrics import Metrics
-from harness.clients import EngineClient
-from harness.engines import shared_engine
-from harness.fake_engine import check_contract, fake_engine
+from harness.fake_engine import fake_engine
 from harness.stages import main, until
 
 EPOCH = "fake.1"
@@ -38,16 +36,6 @@ async def sending(engine, queue, timing=None):
         finally:
             task.cancel()
             await asyncio.wait([task])
-
-
-async def stage_fake_engine_keeps_the_contract():
-    async with fake_engine() as engine, EngineClient(engine.url) as client:
-        await check_contract(client)
-
-
-async def stage_real_engine_keeps_the_contract():
-    async with shared_engine().client() as client:
-        await check_contract(client)
 
 
 async def stage_migration_overtakes_200_hints():

@@ -51,9 +51,9 @@ async def stage_wheel_serves_the_default_model():
 
     port = free_port()
     command = [environment() / "bin/aginfer", "serve", "--device", "cpu", "--port", port, "--engine-port", free_port()]
-    with Process([*command, "--disk-dir", scratch()], {"AGINFER_TOKEN": "t"}, cwd=scratch()) as serve:
+    with Process([*command, "--disk-gb", 1, "--disk-dir", scratch()], cwd=scratch()) as serve:
         serve.wait_for_url(f"http://127.0.0.1:{port}/ready")
-        async with DaemonClient(f"http://127.0.0.1:{port}", headers={"x-aginfer-token": "t"}) as daemon:
+        async with DaemonClient(f"http://127.0.0.1:{port}") as daemon:
             daemon.process = serve
             question = {"role": "user", "content": "What is the capital of France?"}
             body = {"model": "default", "messages": [question], "temperature": 0, "max_tokens": 12, "program_id": "p"}
