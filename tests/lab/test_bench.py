@@ -6,20 +6,19 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 from click.testing import CliRunner
-from hypothesis import given
-from hypothesis import strategies as st
 
-from aginfer.lab.bench.client import connect
+from aginfer.lab.bench.client import _read_stream, connect
 from aginfer.lab.bench.command import bench
 from aginfer.lab.bench.records import TurnRecord
 from aginfer.lab.bench.replay import Replay
 from aginfer.lab.bench.settings import Settings
-from aginfer.lab.bench.sse import EventParser
 from aginfer.lab.bench.workload import Workload
 from aginfer.lab.traces.model import Program, Subagent, Trace, Turn
+from aginfer.proxy.reply import KEEP_ALIVE_ID
 
 TOKEN = b'data: {"choices":[{"delta":{"content":""}}]}\n\n'
 USAGE = b'data: {"choices":[],"usage":{"prompt_tokens":50,"prompt_tokens_details":{"cached_tokens":25}}}\n\n'
+KEEP_ALIVE = b'data: {"id":"%b","choices":[{"index":0,"delta":{},"finish_reason":null}]}\n\n' % KEEP_ALIVE_ID.encode()
 DONE = b"data: [DONE]\n\n"
 BRIEF = "--warmup-s", "0", "--window-s", "0.5"
 
@@ -58,14 +57,6 @@ class Server:
         return web.Response(body=self.body, status=self.status)
 
 
-@given(st.sampled_from([b"\n", b"\r\n", b"\r"]), st.sets(st.integers(1, 45)))
-def test_events_survive_any_cuts(line_end, cuts):
-    stream = ": ping\n\ndata: é\n\nevent: x\ndata:a\ndata: b\n\n".encode().replace(b"\n", line_end)
-    parser = EventParser()
-    chunks = (stream[start:stop] for start, stop in zip([0, *sorted(cuts)], [*sorted(cuts), None], strict=True))
-    assert [event for chunk in chunks for event in parser.feed(chunk)] == ["é".encode(), b"a\nb"]
-
-
 @pytest.mark.parametrize(
     ("status", "body", "error"),
     [
@@ -77,7 +68,8 @@ def test_events_survive_any_cuts(line_end, cuts):
         (200, b'data: {"choices":[{"finish_reason":"abort"}]}\n\n' + DONE, "finish reason: abort"),
         (200, TOKEN, "the stream ended without [DONE]"),
         (200, USAGE + DONE, "the stream held no token"),
-        (200, b"data: 7\n\n", "unreadable event: Expected `object`, got `int`"),
+        (200, KEEP_ALIVE + DONE, "the stream held no token"),
+        (200, b"data: 7\n\n", "unreadable event: Expected `object | array`, got `int`"),
     ],
 )
 def test_turn_ends_with_its_cause(status, body, error):
@@ -89,6 +81,21 @@ def test_turn_ends_with_its_cause(status, body, error):
 
     Server(body, status).run(scenario)
     assert (record.error, record.done_s) == (error, 5.0)
+
+
+def test_a_keep_alive_is_no_token():
+    record = TurnRecord(program="p", prompt_tokens=1, output_tokens=1, sent_s=0)
+    clock_s = [0.0]
+
+    class Stream:
+        chunks = iter([(45.0, KEEP_ALIVE), (60.0, KEEP_ALIVE), (70.0, TOKEN), (71.0, TOKEN + USAGE + DONE)])
+
+        async def readany(self):
+            clock_s[0], chunk = next(self.chunks)
+            return chunk
+
+    asyncio.run(_read_stream(Stream(), record, lambda: clock_s[0]))
+    assert (record.first_token_s, record.stall_s, record.cached_tokens) == (70, 1, 25)
 
 
 def test_parent_resumes_after_its_subagents():

@@ -4,15 +4,14 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator, Callable
-from typing import Any
 
 import aiohttp
 import msgspec
 
 from aginfer.lab.bench.records import TurnRecord
 from aginfer.lab.bench.settings import Group
-from aginfer.lab.bench.sse import EventParser
 from aginfer.protocol import PROGRAM_HEADER
+from aginfer.proxy.reply import ReplyReader, error_message
 
 KEEP_ALIVE_S = 2.0  # Uvicorn drops an idle connection after 5 s, and a request that races with that is lost.
 CONTACT_TIMEOUT_S = 15.0
@@ -28,37 +27,12 @@ class _TurnFailed(Exception):
     pass
 
 
-class _Details(msgspec.Struct):
-    cached_tokens: int | None = None
-
-
-class _Usage(msgspec.Struct):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    prompt_tokens_details: _Details | None = None
-
-
-class _Choice(msgspec.Struct):
-    finish_reason: str | None = None
-
-
-class _Event(msgspec.Struct):
-    choices: list[_Choice] | None = None
-    usage: _Usage | None = None
-    error: Any = None
-    object: str | None = None
-    message: Any = None
-
-
 class _Model(msgspec.Struct):
     id: str
 
 
 class _Models(msgspec.Struct):
     data: list[_Model]
-
-
-_decode_event = msgspec.json.Decoder(_Event).decode
 
 
 class ChatClient:
@@ -93,7 +67,7 @@ class ChatClient:
         try:
             async with self._session.post(self._url, data=body, headers=headers, allow_redirects=False) as response:
                 if response.status != 200:
-                    raise _TurnFailed(f"HTTP {response.status}: {_error_text(await response.read())}")
+                    raise _TurnFailed(f"HTTP {response.status}: {error_message(await response.read())}")
                 await _read_stream(response.content, record, clock)
                 record.done_s = clock()
                 # Only a reply that was read to its end frees its connection for the next turn.
@@ -141,45 +115,19 @@ async def _find_model(session: aiohttp.ClientSession, url: str, model: str | Non
 
 
 async def _read_stream(stream: aiohttp.StreamReader, record: TurnRecord, clock: Callable[[], float]) -> None:
-    parser = EventParser()
-    while True:
-        chunk = await stream.readany()
-        now_s = clock()
+    reader = ReplyReader(streamed=True, parses_all=True)
+    while not reader.is_done:
+        chunk, token_events = await stream.readany(), reader.token_events
         # The line ends stand in for the blank line that some servers omit after their last event.
-        for data in parser.feed(chunk or b"\n\n"):
-            if data.strip() != b"[DONE]":
-                _note_event(data, record, now_s)
-            elif record.first_token_s is None:
-                raise _TurnFailed("the stream held no token")
-            else:
-                return
-        if not chunk:
+        reader.feed(chunk or b"\n\n")
+        if reader.error:
+            raise _TurnFailed(reader.error)
+        if reader.token_events > token_events:
+            record.note_token(clock())
+        if not chunk and not reader.is_done:
             raise _TurnFailed("the stream ended without [DONE]")
-
-
-def _note_event(data: bytes, record: TurnRecord, now_s: float) -> None:
-    try:
-        event = _decode_event(data)
-    except ValueError as error:
-        raise _TurnFailed(f"unreadable event: {error}") from None
-    if event.error is not None or event.object == "error":
-        raise _TurnFailed(f"error in the stream: {_error_text(data)}")
-    if event.choices:
-        if (reason := event.choices[0].finish_reason) in ("abort", "error"):
-            raise _TurnFailed(f"finish reason: {reason}")
-        # Empty text counts: a token need not decode to any, and SGLang sends no choice before the first one exists.
-        record.note_token(now_s)
-    if usage := event.usage:
-        record.served_prompt_tokens = usage.prompt_tokens
-        record.output_tokens = usage.completion_tokens or record.output_tokens
-        if usage.prompt_tokens_details:
-            record.cached_tokens = usage.prompt_tokens_details.cached_tokens
-
-
-def _error_text(body: bytes) -> str:
-    try:
-        event = _decode_event(body)
-    except ValueError:
-        return body.decode(errors="replace")
-    message = event.error.get("message") if isinstance(event.error, dict) else event.error or event.message
-    return str(message) if message else body.decode(errors="replace")
+    if not reader.token_events or (reply := reader.outcome()) is None:
+        raise _TurnFailed("the stream held no token")
+    record.served_prompt_tokens = reply.prompt_tokens
+    record.output_tokens = reply.output_tokens or record.output_tokens
+    record.cached_tokens = reply.cached_tokens if reply.reports_cached_tokens else None
