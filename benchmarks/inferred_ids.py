@@ -11,8 +11,8 @@ from statistics import mean
 import click
 
 from aginfer.lab.bench.options import workload_options
+from aginfer.lab.bench.result import Summary
 from aginfer.lab.bench.score import score
-from aginfer.lab.bench.summary import Summary
 from aginfer.lab.bench.workload import Workload
 from aginfer.lab.simulator.agents import Agents, Clients
 from aginfer.lab.simulator.clock import Clock

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from aginfer.lab.bench.summary import Summary
+from aginfer.lab.bench.result import Summary
 from aginfer.lab.simulator.report import Run, save_plot
 
 LINES = {

@@ -2,10 +2,9 @@ from itertools import islice, pairwise
 
 import pytest
 
-from aginfer.lab.bench.instance import Instance
 from aginfer.lab.bench.prompts import WORDS, PromptBuilder
 from aginfer.lab.bench.settings import STANDARD, SYNTHETIC, Group, Settings
-from aginfer.lab.bench.workload import Workload
+from aginfer.lab.bench.workload import Instance, Workload
 from aginfer.lab.traces.model import Program, Subagent, Trace, TraceError, Turn, to_runs
 from aginfer.lab.traces.synthetic import synthetic_trace
 

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from aginfer.lab.bench.result import Result
-from aginfer.lab.bench.summary import Summary
+from aginfer.lab.bench.result import Result, Summary
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 

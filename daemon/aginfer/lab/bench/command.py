@@ -1,6 +1,7 @@
 """`aginfer bench`."""
 
 import asyncio
+import re
 import secrets
 import shlex
 from pathlib import Path
@@ -11,17 +12,17 @@ import msgspec
 import uvloop
 from rich.console import Console
 
-from aginfer.lab.bench import params
 from aginfer.lab.bench.client import ServerError, connect
-from aginfer.lab.bench.options import command_words, workload_options
+from aginfer.lab.bench.costs import IdleCosts
+from aginfer.lab.bench.options import check_outputs, command_words, workload_options
 from aginfer.lab.bench.probe import probe_idle_costs
 from aginfer.lab.bench.records import TurnRecord
 from aginfer.lab.bench.replay import Replay
 from aginfer.lab.bench.report import print_result, show_progress
-from aginfer.lab.bench.result import Result, WorkloadInfo
+from aginfer.lab.bench.result import Result, WorkloadInfo, read_idle_costs
 from aginfer.lab.bench.score import score_run
 from aginfer.lab.bench.workload import Workload
-from aginfer.option_types import SECONDS, secret
+from aginfer.option_types import SECONDS, http_url, secret
 
 _INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
 _OUTPUT = click.Path(dir_okay=False, readable=False, writable=True, path_type=Path)
@@ -41,10 +42,28 @@ class _Options(msgspec.Struct, kw_only=True):
     as_json: bool
 
 
+def _publishable_url(text: str) -> str:
+    """The URL is written to the result, so it must have no place for a secret."""
+    if any(mark in http_url(text) for mark in "@?#"):
+        raise click.BadParameter("it must have no user, password or query; pass a key with --api-key")
+    return text
+
+
+def _check_salt(_context: click.Context, _param: click.Parameter, salt: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_.-]{1,32}", salt):
+        raise click.BadParameter("use 1 to 32 letters, digits, dots, dashes or underscores")
+    return salt
+
+
+def _load_idle_costs(path: Path) -> IdleCosts:
+    try:
+        return read_idle_costs(path)
+    except (OSError, ValueError) as error:
+        raise click.UsageError(f"{path} is not a result with idle costs: {error}") from None
+
+
 @click.command()
-@click.option(
-    "--url", required=True, type=params.publishable_url, metavar="URL", help="The server, with or without /v1."
-)
+@click.option("--url", required=True, type=_publishable_url, metavar="URL", help="The server, with or without /v1.")
 @click.option("--model", help="The model to ask for.  [default: the first in /v1/models]")
 @click.option(
     "--api-key", type=secret, metavar="TEXT", envvar="AGINFER_BENCH_API_KEY", show_envvar=True, help="A bearer token."
@@ -53,7 +72,7 @@ class _Options(msgspec.Struct, kw_only=True):
 @click.option(
     "--salt",
     default=lambda: secrets.token_hex(4),
-    callback=params.check_salt,
+    callback=_check_salt,
     help="Varies prompt text and program ids, but not the draws.  [default: random, so no run hits another's cache]",
 )
 @click.option(
@@ -77,7 +96,7 @@ def bench(workload: Workload, **values: Any) -> None:
     """
     context = click.get_current_context()
     options = _Options(**values)
-    params.check_outputs([path for path in (options.out, options.turns_out) if path], context.params["trace"])
+    check_outputs([path for path in (options.out, options.turns_out) if path], context.params["trace"])
     command = shlex.join(command_words(context, omit=("api_key",)))
     records: list[TurnRecord] = []
     try:
@@ -111,7 +130,7 @@ def _write(path: Path | None, content: bytes) -> None:
 
 async def _measure(workload: Workload, options: _Options, command: str, records: list[TurnRecord]) -> Result:
     console = Console(stderr=True)
-    idle = params.load_idle_costs(options.idle_costs) if options.idle_costs else None
+    idle = _load_idle_costs(options.idle_costs) if options.idle_costs else None
     async with connect(options.url, options.model, options.api_key) as client:
         if idle is None and options.probe_s:
             with console.status("Probing the idle server"):

@@ -1,4 +1,4 @@
-"""The workload's command-line options, for every command that replays one."""
+"""The command-line options of every command that replays a workload."""
 
 import functools
 import re
@@ -110,6 +110,21 @@ def command_words(context: click.Context, omit: tuple[str, ...] = ()) -> list[st
             elif value is not False:
                 words += [param.opts[0], value.absolute().name if isinstance(value, Path) else str(value)]
     return words
+
+
+def check_outputs(outputs: list[Path], traces: tuple[Path, ...]) -> None:
+    """Leaves an existing file as it is, in case the run never ends."""
+    taken = {trace.resolve() for trace in traces}
+    for path in outputs:
+        if path.resolve() in taken:
+            raise click.UsageError(f"{path} is already used as a trace or as the other output.")
+        taken.add(path.resolve())
+        try:
+            if not path.exists():
+                path.touch()
+                path.resolve().unlink()
+        except OSError as error:
+            raise click.UsageError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def _build(paths: tuple[Path, ...], settings: Settings) -> Workload:

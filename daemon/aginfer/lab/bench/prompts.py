@@ -2,7 +2,7 @@
 
 import hashlib
 
-from aginfer.lab.bench.instance import Instance, ScaledTurn
+from aginfer.lab.bench.workload import Instance, ScaledTurn
 
 # One word for each value of a byte. After a space, each is a single token for SmolLM2's tokenizer.
 _VOCABULARY = b"""

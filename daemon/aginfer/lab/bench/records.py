@@ -4,7 +4,7 @@ from typing import Self
 
 from msgspec import Struct
 
-from aginfer.lab.bench.instance import Instance, ScaledTurn
+from aginfer.lab.bench.workload import Instance, ScaledTurn
 
 
 class TurnRecord(Struct, kw_only=True):

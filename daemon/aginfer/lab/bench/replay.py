@@ -5,11 +5,10 @@ import contextlib
 import time
 
 from aginfer.lab.bench.client import ChatClient
-from aginfer.lab.bench.instance import Instance
 from aginfer.lab.bench.prompts import PromptBuilder
 from aginfer.lab.bench.records import TurnRecord
 from aginfer.lab.bench.settings import Window
-from aginfer.lab.bench.workload import Slot, Workload
+from aginfer.lab.bench.workload import Instance, Slot, Workload
 
 BACK_OFF_S = 1.0
 

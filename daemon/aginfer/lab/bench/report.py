@@ -9,8 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from aginfer.lab.bench.replay import Replay
-from aginfer.lab.bench.result import Result
-from aginfer.lab.bench.summary import Summary
+from aginfer.lab.bench.result import Result, Summary
 
 REFRESH_S = 0.5
 LOG_EVERY_S = 20.0

@@ -7,8 +7,8 @@ from statistics import fmean
 
 from aginfer.lab.bench.costs import IdleCosts
 from aginfer.lab.bench.records import TurnRecord
+from aginfer.lab.bench.result import GroupSummary, Slowdown, Summary
 from aginfer.lab.bench.settings import Settings, Window
-from aginfer.lab.bench.summary import GroupSummary, Slowdown, Summary
 
 LONG_WAIT_S = 60.0
 
