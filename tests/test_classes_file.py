@@ -31,6 +31,11 @@ def test_version_1_opens_whole():
     )
 
 
+def test_classes_may_name_a_kv_group(read):
+    text = TEXT.replace("weight = ", 'kv_group = "team"\nweight = ')
+    assert read(text).kv_groups == {"interactive": "team", "batch": "team"}
+
+
 @pytest.mark.parametrize(
     "text",
     ["\ufeff" + TEXT, TEXT.replace("\n", "\r\n"), TEXT.replace("version = 1", ""), TEXT.replace(BOB, BOB.upper())],
@@ -56,6 +61,7 @@ def test_other_ways_to_save_it_read_the_same(read, text):
         *(("2.5", value, 12, "`target_wait_s`") for value in ("nan", "inf", "-1", '"2.5"', "true", "12:00:00")),
         ("2.5", "2,5", 12, "not valid TOML"),
         *(("weight = 10", f"weight = {value}", 13, "`weight`") for value in ("0", "nan", "9" * 400, '"""\n"""')),
+        ("weight = 10", 'kv_group = ""', 13, "`kv_group` takes"),
         ("weight = 10", "wieght = 10", 13, "'wieght' is not a field here. The fields are: name, "),
         ("weight = 10", "weight = 10\nweight = 1", 14, "not valid TOML"),
         ('name = "default"', "", 15, "missing required field `name`"),

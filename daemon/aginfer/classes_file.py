@@ -15,6 +15,8 @@ from aginfer.errors import DeploymentError
 from aginfer.scheduler.classes import TrafficClass
 
 VERSION = 1
+PUBLIC_KV_GROUP = "public"
+"""The KV of every caller that the file does not list."""
 _MAX_FILE_BYTES = 1 << 20
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 _DIGEST = re.compile(r"[0-9a-fA-F]{64}")
@@ -33,6 +35,12 @@ class Classes:
     """By the SHA-256 of an API key, in lower-case hex."""
     by_service_tier: dict[str, TrafficClass] = field(default_factory=dict)
     key_header: str | None = None
+    kv_groups: dict[str, str] = field(default_factory=dict)
+    """By the name of a class. The keys of a group's classes share KV, and any other listed key has its own."""
+
+    @property
+    def has_tenants(self) -> bool:
+        return bool(self.by_key or self.key_header)
 
 
 class _Class(Struct, forbid_unknown_fields=True):
@@ -43,6 +51,7 @@ class _Class(Struct, forbid_unknown_fields=True):
     weight: _Amount = 1.0
     max_running: _Cap | None = None
     max_held: _Cap | None = None
+    kv_group: str | None = None
 
 
 class _File(Struct, forbid_unknown_fields=True):
@@ -110,9 +119,12 @@ def _add(classes: Classes, entry: _Class, place: _Place) -> None:
             raise _Fault(f"this {what} already belongs to the class `{table[value].name}`", *place, *within)
         table[value] = added
 
-    if not _NAME.fullmatch(entry.name):
-        raise _Fault("`name` takes 1 to 64 ASCII letters, digits, `_`, `.` or `-`", *place, "name")
+    for name, value in (("name", entry.name), ("kv_group", entry.kv_group)):
+        if value is not None and not _NAME.fullmatch(value):
+            raise _Fault(f"`{name}` takes 1 to 64 ASCII letters, digits, `_`, `.` or `-`", *place, name)
     claim(classes.by_name, entry.name, "name", "name")
+    if entry.kv_group:
+        classes.kv_groups[entry.name] = entry.kv_group
     for index, digest in enumerate(entry.keys):
         if not _DIGEST.fullmatch(digest):
             raise _Fault("`keys` takes 64 hex digits for each: `printf %s KEY | sha256sum`", *place, "keys", index)

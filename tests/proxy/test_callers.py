@@ -7,7 +7,8 @@ import pytest
 from starlette.exceptions import HTTPException
 
 from aginfer.classes_file import Classes
-from aginfer.proxy.callers import ANONYMOUS, Caller, Callers
+from aginfer.errors import DeploymentError
+from aginfer.proxy.callers import ANONYMOUS, Caller, Callers, Origins
 from aginfer.proxy.routes import Proxy
 from aginfer.proxy.server import App
 from aginfer.scheduler.classes import Terms, TrafficClass
@@ -70,7 +71,8 @@ def test_no_request_gets_a_better_class_than_its_key(key, asked, tier, given):
     ],
 )
 def test_the_key_that_counts(headers, key, traffic_class, is_tenant):
-    assert CALLERS.recognise(headers) == Caller(digest(key)[:12], traffic_class, is_tenant)
+    caller = CALLERS.recognise(headers)
+    assert (caller.key_digest, caller.traffic_class, caller.is_tenant) == (digest(key)[:12], traffic_class, is_tenant)
 
 
 @pytest.mark.parametrize("headers", [{}, bearer(""), bearer("\xe9"), {"x-api-key": "engine"}, {"x-tenant": "gold"}])
@@ -96,7 +98,7 @@ def test_a_tenants_key_never_reaches_the_engine():
 def test_the_tracker_is_given_the_turns_terms(classes, traffic_class):
     loop = Mock(tracker=Mock(programs={}, arrive=Mock(side_effect=TooManyPrograms)))
     limits = {"max_upload_mib": 1, "upload_timeout_s": 60, "max_held_mib": 1, "max_wait_s": 60, "target_wait_s": 60}
-    proxy = Proxy(Mock(engine_api_key=None, **limits), loop, Mock(), Mock(), None)
+    proxy = Proxy(Mock(engine_api_key=None, allow_origins=None, host="::1", **limits), loop, Mock(), Mock(), None)
     proxy.set_classes(classes)
 
     async def ask():
@@ -105,3 +107,69 @@ def test_the_tracker_is_given_the_turns_terms(classes, traffic_class):
 
     assert asyncio.run(ask()).status_code == 429
     assert Terms(traffic_class, digest("gold")[:12], 100) in loop.tracker.arrive.call_args.args
+
+
+def test_keys_share_kv_only_within_a_group():
+    groups = {"gold": "team", "twin": "team", "batch": "public"}
+    callers = Callers("engine", Classes(CLASSES.by_name, CLASSES.by_key, kv_groups=groups), 60)
+    gold, twin, quick, batch, engine = (
+        callers.recognise(bearer(k)) for k in ("gold", "twin", "quick", "batch", "engine")
+    )
+    assert gold.kv_tag == twin.kv_tag and batch.kv_tag == engine.kv_tag == ""
+    assert len({gold.kv_tag, quick.kv_tag, engine.kv_tag}) == 3
+    assert len({caller.isolation.tag for caller in (gold, twin, quick, batch, engine)}) == 5
+
+
+def is_let_in(headers, method="POST", listed=None, listen_host="127.0.0.1"):
+    try:
+        Origins(listed, listen_host).check(method, headers)
+    except HTTPException as refusal:
+        assert refusal.status_code == 403
+        return False
+    return True
+
+
+@pytest.mark.parametrize(
+    "origin",
+    ["http://localhost:3000", "http://127.0.0.1", "https://[::1]:8", "tauri://localhost", "http://a.localhost"],
+)
+def test_a_local_page_is_let_in(origin):
+    assert is_let_in({"origin": origin})
+
+
+@pytest.mark.parametrize(
+    "origin",
+    [
+        *("https://site.example", "null", "", "localhost", "http://localhost.example", "http://127.0.0.1.example"),
+        *("http://localhost@site.example", "https://app.example:8", "http://app.example", "http://192.0.2.1"),
+    ],
+)
+def test_any_other_page_must_be_listed(origin):
+    headers = {"origin": origin, "host": origin.partition("://")[2]}
+    assert not is_let_in(headers, listed="https://app.example") and is_let_in(headers, listed="*")
+    assert is_let_in({"origin": "https://app.example"}, listed="https://other.example, https://App.example/")
+
+
+@pytest.mark.parametrize(
+    ("host", "is_safe"),
+    [
+        *((host, True) for host in ("localhost:8300", "127.0.0.1:8300", "[::1]", "upstream_name", "app.example:8300")),
+        *((host, False) for host in ("site.example:8300", "site.example.", "localhost.example", "a!b.example")),
+    ],
+)
+def test_a_name_that_may_have_been_pointed_at_loopback_reads_nothing(host, is_safe):
+    assert is_let_in({"host": host}, "GET", "https://app.example") == is_safe
+    assert is_let_in({"host": host}, "POST") and is_let_in({"host": host}, "GET", listen_host="0.0.0.0")
+
+
+@pytest.mark.parametrize("listed", ["app.example", "https://app.example/path", "https://*.example"])
+def test_a_listed_origin_must_be_one(listed):
+    with pytest.raises(DeploymentError, match="--allow-origins"):
+        Origins(listed, "127.0.0.1")
+
+
+def test_only_a_key_stands_in_for_an_origin():
+    keyless = Callers(None, CLASSES, 60)
+    assert keyless.goes_by_key("POST", bearer("gold")) and keyless.goes_by_key("OPTIONS", {})
+    assert not any(keyless.goes_by_key("POST", headers) for headers in ({}, bearer("any"), {"x-tenant": "gold"}))
+    assert CALLERS.goes_by_key("POST", {}) and not Callers(None, Classes(), 60).goes_by_key("OPTIONS", {})

@@ -8,6 +8,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 
 from aginfer.proxy.callers import Caller
+from aginfer.proxy.isolation import Isolation
 from aginfer.proxy.naming import Directory, canonical_id, identify
 from aginfer.proxy.reply import Reply
 from aginfer.proxy.request import read_fields
@@ -206,3 +207,32 @@ def test_a_key_cannot_plant_a_program_under_anothers_private_name():
     desk.tracker.end("p", 0)
     assert desk.serve(name="p", key="theirs") == "p"
     assert desk.serve(name="p", key="mine") not in ("p", private)
+
+
+def tenant(letter, kv_group=None):
+    return Caller(letter * 12, None, Isolation.of_tenant(letter * 64, kv_group))
+
+
+def call_of(caller, headers=None, **body):
+    return Directory({}).look_up(headers or {}, json.dumps({"text": SYSTEM} | body).encode(), "/generate", caller)
+
+
+@pytest.mark.parametrize("name", [None, "p", "p~" + "b" * 12])
+def test_every_id_of_a_tenants_is_its_own_and_can_be_sent_back(name):
+    own = call_of(tenant("a"), program_id=name).program_id
+    assert own.endswith("~" + "a" * 12) and call_of(tenant("a"), program_id=own).program_id == own
+    assert call_of(tenant("b"), program_id=own).program_id != own
+    assert call_of(Caller(), program_id=own).program_id == own
+    for header in ("x-aginfer-program", "x-parent-session-id"):
+        with pytest.raises(HTTPException) as refusal:
+            call_of(Caller(isolation=Isolation()), {header: own})
+        assert refusal.value.status_code == 403
+
+
+def test_prompts_have_marks_in_common_only_where_kv_is_shared():
+    def marks(caller):
+        return set(call_of(caller).prompt.marks())
+
+    assert marks(tenant("a", "team")) == marks(tenant("b", "team")) and marks(tenant("a", "public")) == marks(Caller())
+    apart = [marks(caller) for caller in (tenant("a"), tenant("b"), tenant("a", "team"), Caller())]
+    assert len(set.union(*apart)) == sum(map(len, apart)) > 0

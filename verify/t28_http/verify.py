@@ -21,7 +21,7 @@ from harness.stages import main, until
 from harness.wire import check_refusal, connection, exchange, head, message, read_reply
 
 H2C = b"connection: Upgrade, HTTP2-Settings", b"upgrade: h2c", b"http2-settings: AAMAAABkAAQCAAAAAAIAAAAA"
-ORIGIN = {"origin": "https://app.example"}
+ORIGIN = {"origin": "http://localhost:3000"}
 ZSTD = {"x-body-compressed": "zstd"}
 
 
@@ -112,7 +112,6 @@ async def stage_any_address_includes_ipv4():
         raise unittest.SkipTest("it needs IPv6")
     async with fake_engine() as engine, run_daemon(engine.url, "--host", "::") as daemon:
         assert (await daemon.post(ROUTES[0], json=CHAT)).is_success and await daemon.programs()
-        assert (await daemon.get("/aginfer/programs", headers={"x-forwarded-for": "192.0.2.1"})).status_code == 401
 
 
 async def stage_methods_and_cross_origin_requests_get_the_engines_answer():
@@ -135,8 +134,33 @@ async def stage_methods_and_cross_origin_requests_get_the_engines_answer():
         _, engines_own = seen(await engine.get("/v1/models", headers=ORIGIN))
         assert seen(await daemon.post(ROUTES[0], json={"program_id": "x" * 300}, headers=ORIGIN)) == (400, engines_own)
         assert seen(await daemon.options("/aginfer/mode", headers=preflight)) == (405, {})
-        assert seen(await daemon.post("/aginfer/abort_held", headers=ORIGIN)) == (401, {})
-        assert (await daemon.post("/aginfer/abort_held", headers={"origin": str(daemon.base_url)})).is_success
+        assert seen(await daemon.post("/aginfer/abort_held", headers=ORIGIN | {"x-aginfer-token": ""})) == (401, {})
+
+
+async def stage_a_web_page_needs_a_key_unless_it_is_local_or_listed():
+    page = {"origin": "https://site.example"}
+    asks = [
+        ("OPTIONS", ROUTES[0], page | {"access-control-request-method": "POST"}),
+        # A browser sends these with no preflight.
+        *(("POST", route, page | {"content-type": "text/plain"}) for route in (*ROUTES, "/programs/release")),
+        # The site has pointed its own name at loopback.
+        ("POST", ROUTES[0], {"origin": "http://site.example:8300", "host": "site.example:8300"}),
+        ("GET", "/v1/responses/resp_1", {"host": "site.example:8300"}),
+    ]
+    async with fake_engine() as engine:
+        async with run_daemon(engine.url, "--allow-origins", "https://app.example") as daemon:
+            for method, route, headers in asks:
+                reply = await daemon.request(method, route, headers=headers, json=CHAT)
+                check_refusal(reply, route, 403)
+                assert "access-control-allow-origin" not in reply.headers
+            assert not engine.requests
+            for headers in (ORIGIN, {"origin": "https://app.example"}, {}):
+                assert (await daemon.post(ROUTES[0], json=CHAT, headers=headers)).is_success
+                assert ("via" in engine.requests[-1].headers) == bool(headers)
+        async with run_daemon(engine.url, "--engine-api-key", "key") as daemon:
+            assert (await daemon.options(ROUTES[0], headers=page)).is_success
+            assert (await daemon.post(ROUTES[0], json=CHAT, headers=page)).status_code == 401
+            assert (await daemon.post(ROUTES[0], json=CHAT, headers=page | {"authorization": "Bearer key"})).is_success
 
 
 async def stage_a_compressed_body_is_scheduled_and_relayed_as_sent():

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gzip
 import json
+import re
 import signal
 
 import anthropic
@@ -11,20 +12,30 @@ import httpx
 import openai
 import pytest
 from aiohttp import web
+from langchain_openai import ChatOpenAI
 
 from harness.apis import ROUTES, request_body, words
 from harness.daemons import run_daemon, stack
 from harness.engines import HBM_TOKENS, shared_engine
 from harness.fake_engine import fake_engine
 from harness.holding import busy_stack, hold
+from harness.scripted import Say, streamed
 from harness.sdks import sdk_clients
 from harness.stages import main, until
 from harness.wire import check_refusal
 
 QUICK = "--keepalive-after-s", 0.05
 SSE = {"content-type": "text/event-stream"}
-COMMENT, PING = b": keep-alive\n\n", b'event: ping\ndata: {"type":"ping"}\n\n'
-KEEP_ALIVES = dict.fromkeys(ROUTES, COMMENT) | {"/v1/messages": PING}
+CHUNK = (
+    b'data: {"id":"","object":"%b","created":0,"model":"default","choices":[{"index":0,%b,"finish_reason":null}]}\n\n'
+)
+KEEP_ALIVES = {
+    "/v1/chat/completions": CHUNK % (b"chat.completion.chunk", b'"delta":{}'),
+    "/v1/completions": CHUNK % (b"text_completion", b'"text":""'),
+    "/v1/messages": b'event: ping\ndata: {"type":"ping"}\n\n',
+    "/v1/responses": b": keep-alive\n\n",
+    "/generate": b"\n\n",
+}
 TOKEN = b'event: text.delta\ndata: {"delta": "Hi"}\n\n'
 COLD = "x" * 20_000
 
@@ -41,7 +52,8 @@ class Listener:
         async with stream as self.reply:
             async for chunk in self.reply.aiter_raw():
                 self.received += chunk
-        return self.received.replace(self.beat, b"")
+        # A keep-alive counts only between two events.
+        return b"".join(event for event in re.findall(rb".*?\n\n|.+", self.received, re.DOTALL) if event != self.beat)
 
     async def hears_more(self):
         heard = self.received.count(self.beat)
@@ -64,15 +76,16 @@ def scripted(steps):
 
 
 @contextlib.asynccontextmanager
-async def sdk_streams(server):
+async def sdk_streams(server, **headers):
     """For each API with an SDK, a function that streams a turn through its strictest reader, and returns the text."""
     async with sdk_clients(server) as (oai, ant):
-        common = {"model": "default", "extra_body": {"temperature": 0}}
+        common = {"model": "default", "extra_body": {"temperature": 0}, "extra_headers": headers}
 
         async def chat(text):
             said = [{"role": "user", "content": text}]
-            stream = await oai.chat.completions.create(messages=said, max_tokens=4, stream=True, **common)
-            return "".join([chunk.choices[0].delta.content or "" async for chunk in stream])
+            async with oai.chat.completions.stream(messages=said, max_tokens=4, **common) as stream:
+                await stream.until_done()
+            return stream.current_completion_snapshot.choices[0].message.content
 
         async def completions(text):
             stream = await oai.completions.create(prompt=text, max_tokens=4, stream=True, **common)
@@ -106,12 +119,12 @@ async def stage_it_goes_on_from_the_gate_to_the_first_token():
 
     async with busy_stack(*QUICK) as (daemon, engine):
         engine.generate = lambda request: scripted(steps[request.path])(request)
-        clients = {route: Listener(daemon, route, origin="https://app.example") for route in ROUTES}
+        clients = {route: Listener(daemon, route, origin="http://localhost:3000") for route in ROUTES}
         await all_hear_more()
         for route, client in clients.items():
             assert await daemon.is_in_state(route, "paused") and client.reply.status_code == 200
             expected = {"x-aginfer-program": route, "x-aginfer-wait-ms": "50", "x-accel-buffering": "no"}
-            expected |= {"access-control-allow-origin": "https://app.example"}
+            expected |= {"access-control-allow-origin": "http://localhost:3000"}
             assert expected.items() <= client.reply.headers.items()
             assert client.reply.headers["content-type"].startswith("text/event-stream")
 
@@ -203,14 +216,83 @@ async def stage_the_sdks_raise_the_daemons_late_errors():
     async with busy_stack(*QUICK) as (daemon, _), sdk_streams(daemon) as streams:
         for stream in streams:
             turn = asyncio.create_task(stream(COLD))
-            await until(lambda: daemon.metric("held_requests"), "the turn is held")
-            # Its timer was set first, so it has its head once this one has.
-            later = Listener(daemon, "/generate")
-            await later.hears_more()
+            later = await is_kept_alive(daemon, 1)
             await daemon.call("POST", "/aginfer/abort_held")
             with pytest.raises((openai.APIError, anthropic.APIError), match="aginfer: an operator aborted") as caught:
                 await turn
             assert getattr(caught.value, "status_code", 200) == 200 and b"aborted" in await later.done
+
+
+async def is_kept_alive(daemon, turns):
+    """Their timers were set first, so they have had a keep-alive once a later stream has. Returns that one."""
+
+    async def all_are_held():
+        return await daemon.metric("held_requests") == turns
+
+    await until(all_are_held, "the turns are held")
+    later = Listener(daemon, "/v1/messages")
+    await later.hears_more()
+    return later
+
+
+async def says_hi(request):
+    return streamed(request.path, Say("Hi"))
+
+
+async def stage_a_stream_that_has_begun_is_served_through_a_drain():
+    async with busy_stack(*QUICK, "--drain-s", 600, healthy=False) as (daemon, engine), sdk_streams(daemon) as streams:
+        engine.generate, (chat, _, messages, _) = says_hi, streams
+        turns = [asyncio.create_task(stream(COLD)) for stream in (chat, messages)]
+        later = await is_kept_alive(daemon, len(turns))
+        unstreamed = await hold(daemon, ROUTES[0], "unstreamed")
+        daemon.process.popen.terminate()
+        assert await asyncio.gather(*turns) == ["Hi", "Hi"] and b"message_stop" in await later.done
+        check_refusal(await unstreamed, ROUTES[0], 503)
+
+
+async def stage_a_stopping_daemon_begins_no_stream():
+    """The turn is in the engine's queue when the drain runs out, and its client can still be told to retry."""
+    flags = "--keepalive-after-s", 2, "--drain-s", 2.5
+    async with fake_engine() as engine, run_daemon(engine.url, *flags, healthy=False) as daemon:
+        engine.generate, client = scripted(asyncio.Queue()), Listener(daemon, ROUTES[0])
+        await until(lambda: engine.requests, "the turn is in the engine")
+        daemon.process.popen.terminate()
+        await client.done
+        assert client.reply.status_code == 503
+
+
+async def stage_langchain_waits_longer_than_its_limit_between_chunks():
+    async with busy_stack(*QUICK) as (daemon, engine):
+        engine.generate, url = says_hi, str(daemon.base_url.join("/v1"))
+        model = ChatOpenAI(model="default", base_url=url, api_key="key", max_retries=0, stream_chunk_timeout=2)
+
+        async def read():
+            return "".join([chunk.content async for chunk in model.astream(COLD)])
+
+        turn = asyncio.create_task(read())
+        await until(lambda: daemon.metric("held_requests"), "the turn is held")
+        await asyncio.sleep(2.5)
+        await daemon.call("PUT", "/aginfer/mode", {"mode": "observe"})
+        assert await turn == "Hi"
+
+
+async def stage_sglangs_own_benchmark_reads_a_stream_with_keep_alives():
+    from sglang.benchmark import traffic_requests as benchmark
+
+    backends = {
+        "/v1/chat/completions": benchmark.async_request_openai_chat_completions,
+        "/v1/completions": benchmark.async_request_openai_completions,
+        "/generate": benchmark.async_request_sglang_generate,
+    }
+    async with stack(shared_engine(), "--keepalive-after-s", 0.001) as (daemon, engine):
+        for route, backend in backends.items():
+            text = words(300)
+            relayed, direct = [
+                await backend(benchmark.RequestFuncInput(text, str(url.join(route)), 300, 4, "default", "", None, {}))
+                for url in (daemon.base_url, engine.base_url)
+            ]
+            assert relayed.success, relayed.error
+            assert (relayed.generated_text, relayed.output_len) == (direct.generated_text, direct.output_len)
 
 
 async def stage_a_stop_ends_waiting_streams_with_an_error():
@@ -246,8 +328,8 @@ async def stage_the_sdks_get_the_real_engines_reply_or_error_after_keep_alives()
         fits, overflows = words(300), words(3 * HBM_TOKENS)
         for route in ROUTES:
             reply = await daemon.post(route, json=request_body(route, words(300), stream=True))
-            assert KEEP_ALIVES[route] in reply.content, route
-        async with sdk_streams(engine) as direct, sdk_streams(daemon) as relayed:
+            assert reply.content.startswith(KEEP_ALIVES[route]), route
+        async with sdk_streams(engine) as direct, sdk_streams(daemon, originator="codex_exec") as relayed:
             for theirs, ours in zip(direct, relayed, strict=True):
                 assert await ours(fits) == await theirs(fits) != ""
                 assert await outcome(ours(overflows)) == await outcome(theirs(overflows)) == ("raised", True), ours

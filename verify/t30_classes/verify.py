@@ -1,7 +1,6 @@
 """A classes file gives clients their own keys and classes, and is read again on SIGHUP."""
 
 import asyncio
-import hashlib
 import signal
 from pathlib import Path
 
@@ -14,18 +13,11 @@ from harness.holding import busy_stack, cold, hold
 from harness.processes import AGINFER, Process, free_port, scratch
 from harness.stages import main, until
 from harness.stand_in import folder_with_stand_in
+from harness.tenants import bearer, digest
 from harness.wire import check_refusal
 
 SAMPLE = Path(__file__).parents[2] / "tests/samples/classes-v1.toml"
 ENGINE_KEY = "--engine-api-key", "sk-engine"
-
-
-def bearer(key):
-    return {"authorization": f"Bearer {key}"}
-
-
-def digest(key):
-    return hashlib.sha256(key.encode()).hexdigest()
 
 
 def classes_file(text=None):

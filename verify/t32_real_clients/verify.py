@@ -24,6 +24,7 @@ from harness.session import COMMAND, PRINTED, SUBTASK, TASK, Session
 from harness.stages import main, until
 
 CLAUDE_CODE, CODEX, OPENCODE_1, OPENCODE_2 = CLIENTS
+KEEP_ALIVE_SIGNS = b"event: ping", b"event: keepalive", b'{"id":"","object":"chat.completion.chunk"'
 HOLD_S = int(os.environ.get("VERIFY_HOLD_S", 0))
 
 
@@ -101,7 +102,7 @@ async def tapped(port, is_watching):
     tap = types.SimpleNamespace(kept_alive=False)
 
     def watch(chunk):
-        tap.kept_alive |= bool(is_watching()) and (b"event: ping" in chunk or b": keep-alive\n\n" in chunk)
+        tap.kept_alive |= bool(is_watching()) and any(sign in chunk for sign in KEEP_ALIVE_SIGNS)
 
     async with await asyncio.start_server(Cable(port, watch).carry, "127.0.0.1", 0) as server:
         tap.url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
@@ -155,6 +156,27 @@ async def stage_an_overflow_after_a_keep_alive_is_compacted():
 async def stage_a_fault_after_a_keep_alive_is_retried():
     for client in (CODEX, OPENCODE_1):
         assert await fail_late(client, lambda *_: web.Response(status=503)) == ["streamed", "main"], client
+
+
+@isolated(clients)
+async def stage_a_tool_call_after_keep_alives_is_run():
+    for client in CLIENTS:
+        session = Session(client, client.run_command(COMMAND))
+
+        async def answer_late(request, session=session):
+            await asyncio.sleep(0.3)
+            return await session.answer(request)
+
+        async with (
+            fake_engine() as engine,
+            run_daemon(engine.url, "--keepalive-after-s", 0.05) as daemon,
+            tapped(daemon.base_url.port, lambda: True) as tap,
+        ):
+            engine.generate = answer_late
+            async with session.running(tap.url):
+                pass
+        _, after_the_call = session.of_kind("main")
+        assert tap.kept_alive and PRINTED in after_the_call.text, client
 
 
 def answering(engine, sessions):

@@ -1,18 +1,24 @@
-"""Whose key a request has, whether that lets it in, and which class it is served in."""
+"""Whose key a request has, whether that and its origin let it in, and which class it is served in."""
 
 import hashlib
 import hmac
+import ipaddress
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from starlette.exceptions import HTTPException
 
 from aginfer.classes_file import Classes
+from aginfer.errors import DeploymentError
 from aginfer.proxy.headers import Headers
+from aginfer.proxy.isolation import Isolation
 from aginfer.scheduler.classes import TrafficClass
 
 NO_KEY = "none"
-_SHOWN_DIGITS = 12
+DIGEST_DIGITS = 12
+_HOST = r"(?P<host>\[[0-9a-f:.]+\]|[\w.-]+)(?::\d+)?"
+_AUTHORITY, _ORIGIN = re.compile(_HOST), re.compile(rf"[a-z][a-z0-9+.-]*://{_HOST}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,8 +26,17 @@ class Caller:
     key_digest: str = NO_KEY
     traffic_class: TrafficClass | None = None
     """The class that lists its key."""
-    is_tenant: bool = False
-    """The classes file or a gateway vouches for it, so it is one of several who do not trust each other."""
+    isolation: Isolation | None = None
+    """None unless the daemon has tenants."""
+
+    @property
+    def is_tenant(self) -> bool:
+        """The classes file or a gateway vouches for it, so it is one of several who do not trust each other."""
+        return self.isolation is not None and self.isolation.is_tenant
+
+    @property
+    def kv_tag(self) -> str:
+        return self.isolation.kv_tag if self.isolation else ""
 
 
 ANONYMOUS = Caller()
@@ -38,18 +53,29 @@ class Callers:
 
     def recognise(self, headers: Mapping[str, str]) -> Caller:
         """Raises 401 for a request that has neither the engine's key nor a listed one."""
-        authorization = headers.get("authorization", "")
-        keys = [headers.get("x-api-key"), authorization.rpartition(" ")[2]]
-        is_trusted = self._engine_accepts(authorization)
+        is_trusted = self._engine_accepts(headers.get("authorization", ""))
         named = is_trusted and self._classes.key_header and headers.get(self._classes.key_header)
-        digests = [hashlib.sha256(key.encode("latin-1")).hexdigest() for key in ([named] if named else keys) if key]
+        digests = [_sha256(named)] if named else _key_digests(headers)
         for digest in digests:
             if listed := self._classes.by_key.get(digest):
-                return Caller(digest[:_SHOWN_DIGITS], listed, is_tenant=True)
+                return self._tenant(digest, listed)
         if not is_trusted:
             detail = "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
             raise HTTPException(401, detail, {"www-authenticate": "Bearer"})
-        return Caller(digests[0][:_SHOWN_DIGITS], is_tenant=bool(named)) if digests else ANONYMOUS
+        if named:
+            return self._tenant(digests[0], None)
+        isolation = Isolation() if self._classes.has_tenants else None
+        return Caller(digests[0][:DIGEST_DIGITS] if digests else NO_KEY, None, isolation)
+
+    def _tenant(self, digest: str, listed: TrafficClass | None) -> Caller:
+        kv_group = self._classes.kv_groups.get((listed or self._default).name)
+        return Caller(digest[:DIGEST_DIGITS], listed, Isolation.of_tenant(digest, kv_group))
+
+    def goes_by_key(self, method: str, headers: Mapping[str, str]) -> bool:
+        """Whether a key decides on this request, wherever it is from. A browser's preflight never has the key."""
+        if self._engine_key or (method == "OPTIONS" and self._classes.by_key):
+            return True
+        return bool(self._classes.by_key) and any(digest in self._classes.by_key for digest in _key_digests(headers))
 
     def for_engine(self, caller: Caller, headers: Headers) -> Headers:
         """SGLang takes one key, so that goes in place of a tenant's own."""
@@ -76,3 +102,58 @@ class Callers:
             return True
         scheme, _, key = authorization.partition(" ")
         return scheme.lower() == "bearer" and hmac.compare_digest(key.encode("latin-1"), self._engine_key)
+
+
+def _key_digests(headers: Mapping[str, str]) -> list[str]:
+    keys = headers.get("x-api-key"), headers.get("authorization", "").rpartition(" ")[2]
+    return [_sha256(key) for key in keys if key]
+
+
+def _sha256(key: str) -> str:
+    return hashlib.sha256(key.encode("latin-1")).hexdigest()
+
+
+class Origins:
+    """The web pages that may call with no key. A browser on this host would otherwise let any site reach loopback."""
+
+    def __init__(self, listed: str | None, listen_host: str) -> None:
+        """Raises DeploymentError."""
+        self._listed = {origin.strip().lower().rstrip("/") for origin in (listed or "").split(",")} - {""}
+        for origin in self._listed - {"*"}:
+            if not _ORIGIN.fullmatch(origin):
+                raise DeploymentError(f"--allow-origins takes origins such as https://app.example, and not {origin!r}")
+        self._listed_hosts = {_host_in(_ORIGIN, origin) for origin in self._listed}
+        self._listens_locally = _is_local(listen_host)
+
+    def check(self, method: str, headers: Mapping[str, str]) -> None:
+        """Raises 403."""
+        if "*" in self._listed:
+            return
+        if (origin := headers.get("origin")) is not None:
+            if origin.lower() not in self._listed and not _is_local(_host_in(_ORIGIN, origin)):
+                raise HTTPException(403, "a page of this origin needs an API key, or to be listed in --allow-origins")
+        elif method in ("GET", "HEAD") and self._may_be_rebound(_host_in(_AUTHORITY, headers.get("host", ""))):
+            raise HTTPException(403, "this `Host` needs an API key, or its origin to be listed in --allow-origins")
+
+    def _may_be_rebound(self, host: str) -> bool:
+        """A site that points its own name at loopback is of the same origin, so a browser sends none with its GETs."""
+        is_public_name = "." in host and _address(host) is None and not _is_local(host)
+        return self._listens_locally and is_public_name and host not in self._listed_hosts
+
+
+def _host_in(pattern: re.Pattern[str], text: str) -> str:
+    """Text that is not understood stands for itself, and so for no local host."""
+    match = pattern.fullmatch(text.lower())
+    return match["host"].strip("[]") if match else f"{text}?"
+
+
+def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
+
+
+def _is_local(host: str) -> bool:
+    address = _address(host)
+    return address.is_loopback if address else host.rpartition(".")[2] == "localhost"

@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 
+import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -12,6 +13,7 @@ from starlette.types import Message, Send
 
 from aginfer.proxy.errors import error_response, failure_events, named_event, own_error
 from aginfer.proxy.headers import Headers, encoded
+from aginfer.proxy.reply import KEEP_ALIVE_ID
 
 _KEEP_ALIVE_EVERY_S = 15.0
 _STREAM_HEADERS = {
@@ -19,7 +21,10 @@ _STREAM_HEADERS = {
     "cache-control": "no-cache",
     "x-accel-buffering": "no",
 }
-_COMMENT = b": keep-alive\n\n"
+_EMPTY_CHUNKS = {
+    "/v1/chat/completions": ("chat.completion.chunk", {"delta": {}}),
+    "/v1/completions": ("text_completion", {"text": ""}),
+}
 
 
 class Downstream:
@@ -29,6 +34,8 @@ class Downstream:
         self._keep_alive_at: float | None = None
         self._keep_alive_every_s = _KEEP_ALIVE_EVERY_S
         self._stream_headers = _STREAM_HEADERS
+        self._model: str | None = None
+        self._may_begin: Callable[[], bool] = lambda: True
         self._has_begun = False
         self.is_standing_in = False
         """The client has the head of a stream and keep-alives, and nothing yet of the engine's."""
@@ -66,8 +73,14 @@ class Downstream:
         await self.write(failure_events(self._request, status, error))
         self.is_standing_in = False
 
-    def keep_alive(self, after_s: float, headers: dict[str, str]) -> None:
-        """From `after_s` on, whenever it is `waiting`. `own_headers` override these."""
+    def keep_alive(
+        self, after_s: float, headers: dict[str, str], model: str | None, may_begin: Callable[[], bool]
+    ) -> None:
+        """From `after_s` on, whenever it is `waiting`. `own_headers` override these.
+
+        Unless it `may_begin`, a client that has had nothing still gets nothing, so that its status is left to tell.
+        """
+        self._model, self._may_begin = model, may_begin
         self._keep_alive_at = time.monotonic() + after_s
         self._keep_alive_every_s = min(after_s, _KEEP_ALIVE_EVERY_S)
         self._stream_headers = _STREAM_HEADERS | headers
@@ -92,19 +105,34 @@ class Downstream:
             beating.cancel()
 
     async def _beat(self) -> None:
-        while True:
+        while self._has_begun or self._may_begin():
             if not self._has_begun:
                 await self.begin(200, encoded(self._stream_headers | self.own_headers))
                 self.is_standing_in = True
-            await self.write(_keep_alive(self._request))
+            await self.write(_keep_alive(self._request, self._model))
             self._keep_alive_at = time.monotonic() + self._keep_alive_every_s
             await asyncio.sleep(self._keep_alive_every_s)
 
 
-def _keep_alive(request: Request) -> bytes:
-    if request.scope["path"] == "/v1/messages":
+def _keep_alive(request: Request, model: str | None) -> bytes:
+    """An event that says nothing, where the API has one: some clients time events, and some parse every line."""
+    route = request.scope["path"]
+    if route in _EMPTY_CHUNKS:
+        kind, nothing = _EMPTY_CHUNKS[route]
+        choice = {"index": 0, **nothing, "finish_reason": None}
+        chunk = {"id": KEEP_ALIVE_ID, "object": kind, "created": 0, "model": model or "", "choices": [choice]}
+        return b"data: %b\n\n" % msgspec.json.encode(chunk)
+    if route == "/v1/messages":
         return named_event("ping")
-    # OpenAI's SDKs reject any event before `response.created`. Codex's idle timer sees only events.
-    if request.scope["path"] == "/v1/responses" and {"originator", "x-codex-turn-metadata"} & set(request.headers):
-        return named_event("keepalive", sequence_number=0)
-    return _COMMENT
+    if route == "/v1/responses":
+        return named_event("keepalive", sequence_number=0) if _is_codex(request) else b": keep-alive\n\n"
+    # SGLang's clients for /generate take any event for a result, and its benchmark any line that is not blank.
+    return b"\n\n"
+
+
+def _is_codex(request: Request) -> bool:
+    """Codex's idle timer sees only events. OpenAI's SDKs reject any before `response.created`, whatever they send."""
+    headers = request.headers
+    says_so = headers.get("originator", "").lower().startswith("codex") or "x-codex-turn-metadata" in headers
+    is_sdk = "x-stainless-lang" in headers or "openai" in headers.get("user-agent", "").lower().partition("/")[0]
+    return says_so and not is_sdk

@@ -37,9 +37,10 @@ _MEDIA = frozenset(("image", "input_image", "image_url", "video_url", "audio_url
 
 
 class Fingerprint:
-    __slots__ = ("chain", "digest", "exact", "preamble_digest", "size_bytes", "tokens")
+    __slots__ = ("chain", "digest", "exact", "kv_tag", "preamble_digest", "size_bytes", "tokens")
 
-    def __init__(self, prompt: bytes, namespace: int = 0, preamble_bytes: int = 0) -> None:
+    def __init__(self, prompt: bytes, namespace: int = 0, preamble_bytes: int = 0, kv_tag: str = "") -> None:
+        self.kv_tag = kv_tag
         self.size_bytes = len(prompt)
         self.exact = prompt.startswith(TOKEN_IDS)
         self.tokens = prompt.count(b",") if self.exact else len(prompt) // _BYTES_PER_TOKEN
@@ -58,7 +59,7 @@ class Fingerprint:
         This prompt's last bytes are gone, so their digest stands in.
         """
         lost = (b"%08x" % self.digest).ljust(CHUNK_BYTES)[: self.size_bytes % CHUNK_BYTES]
-        longer = Fingerprint(lost + added, self.chain[-1])
+        longer = Fingerprint(lost + added, self.chain[-1], kv_tag=request.kv_tag)
         longer.chain = self.chain[:-1] + longer.chain
         if change := self.preamble_digest ^ request.preamble_digest:
             # The engine puts the same history after another start, so none of it repeats.
@@ -77,7 +78,9 @@ class Fingerprint:
         return bisect_left(range(common), True, key=lambda index: self.chain[index] != other.chain[index]) - 1
 
     def marks(self) -> list[int]:
-        return [self.chain[chunks] for chunks in landmarks(len(self.chain) - 1)]
+        """A checksum can be forged, so those who share no KV are kept from having a mark in common by more than it."""
+        group = int.from_bytes(self.kv_tag.encode()) << 32
+        return [group | self.chain[chunks] for chunks in landmarks(len(self.chain) - 1)]
 
     def repeats(self, earlier: "Fingerprint") -> int:
         chunks = self.common_chunks(earlier)
@@ -89,7 +92,7 @@ class Fingerprint:
 # What keeps two prompts of the same text apart in the engine's cache: a salt, an adapter, a template's options
 
 
-def namespace_of(fields: RequestFields, dp_rank: int | None) -> int:
+def namespace_of(fields: RequestFields, dp_rank: int | None, kv_tag: str) -> int:
     """A checksum, which is 0 for a request that sets none of it."""
     settings = {name: _setting(getattr(fields, name)) for name in _AS_GIVEN}
     # /generate takes media beside the text. Later ones belong to later turns, which must still repeat the earlier.
@@ -99,6 +102,7 @@ def namespace_of(fields: RequestFields, dp_rank: int | None) -> int:
         "template": _template_options(fields),
         "session": _member(fields.session_params, "id"),
         "rank": dp_rank is not None and str(dp_rank),
+        "keys": kv_tag,
     }
     given = {name: value for name, value in settings.items() if value}
     return crc32(msgspec.json.encode(given, order="sorted")) if given else 0

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from aginfer.protocol import PROGRAM_HEADER, TOKEN_HEADER
+from aginfer.protocol import CACHE_SALT_HEADER, PROGRAM_HEADER, TOKEN_HEADER
 
 Headers = list[tuple[bytes, bytes]]
 """Names are in lower case."""
@@ -12,13 +12,15 @@ _HOP_BY_HOP = {
     *(b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade"),
     *(b"proxy-authenticate", b"proxy-authorization", b"proxy-connection"),
 }
-_OWN = {name.encode() for name in (TOKEN_HEADER, PROGRAM_HEADER, CLASS_HEADER)}
+_OWN = {name.encode() for name in (TOKEN_HEADER, PROGRAM_HEADER, CLASS_HEADER, CACHE_SALT_HEADER)}
 _NOT_FORWARDED = _HOP_BY_HOP | {b"host", b"content-length", b"expect"} | _OWN
 _NOT_RETURNED = _HOP_BY_HOP | {b"date"}
 
 
 def forwarded(headers: Headers) -> Headers:
-    return _without(_NOT_FORWARDED, headers)
+    """`Via`, which no web page can send, tells the plugin that the daemon has let a page's request in."""
+    via = [(b"via", b"1.1 aginfer")] if any(name == b"origin" for name, _ in headers) else []
+    return _without(_NOT_FORWARDED, headers) + via
 
 
 def returned(headers: Headers) -> Headers:
@@ -30,7 +32,7 @@ def encoded(headers: Mapping[str, str]) -> Headers:
 
 
 def cross_origin(origin: str | None) -> dict[str, str]:
-    """SGLang lets any origin read its replies. The daemon does the same where it answers in the engine's place."""
+    """SGLang lets any origin read its replies. The daemon does so for those that it lets in, in its own answers."""
     if origin is None:
         return {}
     return {"access-control-allow-origin": origin, "access-control-allow-credentials": "true", "vary": "Origin"}

@@ -12,7 +12,7 @@ from msgspec import Raw
 from starlette.exceptions import HTTPException
 
 from aginfer.protocol import PROGRAM_HEADER
-from aginfer.proxy.callers import ANONYMOUS, NO_KEY, Caller
+from aginfer.proxy.callers import ANONYMOUS, DIGEST_DIGITS, NO_KEY, Caller
 from aginfer.proxy.fingerprint import Fingerprint, history_bytes, namespace_of, preamble_bytes
 from aginfer.proxy.reply import Reply
 from aginfer.proxy.request import Options, RequestFields, read_fields, read_scalar, read_turn
@@ -31,6 +31,7 @@ _SESSION_HEADERS = (
 _PARENT_HEADERS = ("x-dynamo-parent-session-id", "x-codex-parent-thread-id", "x-parent-session-id")
 _LIKE_AN_ESCAPE = re.compile(rb"%(?=[0-9A-Fa-f]{2})")
 _USER_ID_SESSION = re.compile(rb"_session_([\w-]+)$")
+_TENANTS_ID = re.compile(rf"~[0-9a-f]{{{DIGEST_DIGITS}}}$")
 _INFERRED = "auto-"
 _MAX_CANDIDATES = 256
 _Index = dict[int, dict[str, None]]
@@ -71,20 +72,28 @@ def identify(headers: Mapping[str, str], fields: RequestFields, caller: Caller =
         or _text(fields.session_id)
         or header("x-smg-routing-key")
     )
-    # A tenant's names are its own from the start, so that no other can probe them, or take them after a restart.
-    suffix = f"~{caller.key_digest}" if caller.is_tenant else ""
     return Identity(
-        _checked_id(name) + suffix if name else None,
-        _checked_id(parent) + suffix if parent else None,
+        _checked_id(name, caller) if name else None,
+        _checked_id(parent, caller) if parent else None,
         caller.key_digest,
         headers.get("x-dynamo-session-final", "").lower() == "true",
     )
 
 
-def _checked_id(name: bytes) -> str:
+def _checked_id(name: bytes, caller: Caller) -> str:
     if len(name) > MAX_ID_BYTES:
         raise HTTPException(400, f"a program id may have at most {MAX_ID_BYTES} bytes")
-    return canonical_id(name)
+    program_id = canonical_id(name)
+    names_a_key = _TENANTS_ID.search(program_id) and not program_id.endswith(f"~{caller.key_digest}")
+    if names_a_key and caller.isolation and not caller.is_tenant:
+        raise HTTPException(403, "a program id that ends in `~` and a key's digest is for that key alone")
+    return _owned(program_id, caller)
+
+
+def _owned(program_id: str, caller: Caller) -> str:
+    """A tenant's ids are its own from the start, so that no other can probe them, or take them after a restart."""
+    suffix = f"~{caller.key_digest}" if caller.is_tenant else ""
+    return program_id.removesuffix(suffix) + suffix
 
 
 def _text(field: Raw) -> bytes | None:
@@ -119,13 +128,18 @@ class Inference:
         self._by_response: dict[str, str] = {}
         self._entries = 0
 
-    def program_id(self, prompt: bytes, fingerprint: Fingerprint, key_digest: str) -> str:
+    def program_id(self, prompt: bytes, fingerprint: Fingerprint, caller: Caller) -> str:
+        key_digest = caller.key_digest
         found = self._continued(prompt, fingerprint, key_digest) or self._edited(prompt, fingerprint, key_digest)
-        return found or _INFERRED + secrets.token_hex(6)
+        return found or _owned(_INFERRED + secrets.token_hex(6), caller)
 
-    def author_of(self, response_id: str, key_digest: str) -> str | None:
-        program = self._programs.get(self._by_response.pop(response_id, ""))
-        return program.id if program and program.key_digest == key_digest else None
+    def author_of(self, response_id: str, caller: Caller) -> str | None:
+        """Responses are filed under the engine's names for them."""
+        response_id = caller.isolation.request_id(response_id) if caller.isolation else response_id
+        program = self._programs.get(self._by_response.get(response_id, ""))
+        if program is None or program.key_digest != caller.key_digest:
+            return None
+        return self._by_response.pop(response_id)
 
     def await_continuation(self, program: Program, response_id: str = "") -> None:
         if not (program.id.startswith(_INFERRED) and isinstance(program.prompt, Fingerprint)):
@@ -230,17 +244,17 @@ class Directory:
         identity, previous = identify(headers, fields, caller), read_scalar(fields.previous_response_id)
         options = Options.of(headers, fields)
         try:
-            preamble, namespace = preamble_bytes(fields), namespace_of(fields, options.dp_rank)
+            preamble, namespace = preamble_bytes(fields), namespace_of(fields, options.dp_rank, caller.kv_tag)
             prompt = preamble + history_bytes(fields)
         except RecursionError:
             preamble, namespace, prompt = b"", 0, body
-        fingerprint = Fingerprint(prompt, namespace, len(preamble))
+        fingerprint = Fingerprint(prompt, namespace, len(preamble), caller.kv_tag)
         if identity.name:
             program_id = self.named(identity.name, identity)
-        elif previous and (author := self._inference.author_of(str(previous), identity.key_digest)):
+        elif previous and (author := self._inference.author_of(str(previous), caller)):
             program_id = author
         else:
-            program_id = self._inference.program_id(prompt, fingerprint, identity.key_digest)
+            program_id = self._inference.program_id(prompt, fingerprint, caller)
         if previous and (program := self._programs.get(program_id)) and isinstance(program.prompt, Fingerprint):
             fingerprint = program.prompt.extended(prompt[len(preamble) :], fingerprint)
         parent_id = identity.parent and self.named(identity.parent, identity)

@@ -1,4 +1,4 @@
-"""Carries one request to the engine, and its reply back, byte for byte and chunk by chunk."""
+"""Carries one request to the engine, and its reply back, chunk by chunk."""
 
 import asyncio
 import contextlib
@@ -14,10 +14,10 @@ import structlog
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope
 
-from aginfer.protocol import PROGRAM_HEADER
 from aginfer.proxy.downstream import Downstream
 from aginfer.proxy.errors import RETRY_SOON, ReplyCut, engine_error
 from aginfer.proxy.headers import Headers, encoded, forwarded, returned
+from aginfer.proxy.isolation import Untagger
 from aginfer.proxy.reply import Reply, ReplyReader, reply_decoder
 from aginfer.proxy.upstream import Upstream
 
@@ -35,8 +35,10 @@ class Progress:
     on_first_token: Callable[[], None] = lambda: None
     added: Mapping[str, str] = field(default_factory=dict)
     """Headers of the daemon's, which go on both the request and its reply."""
-    owner: str | None = None
-    """Whose KV the engine is told that this is."""
+    to_engine: dict[str, str] = field(default_factory=dict)
+    """Those that go on the request alone."""
+    tag: str = ""
+    """What the request's ids have gained, and its reply must lose."""
     status: int | None = None
     outcome: Reply | None = None
     """Set if the turn was served."""
@@ -72,14 +74,15 @@ class Relay:
         """Cancelling it closes the connection, which stops the turn."""
         query = quote(scope["query_string"], safe=string.punctuation)
         target = quote(scope["path"]) + (query and f"?{query}")
-        owner = {PROGRAM_HEADER: progress.owner} if progress.owner else {}
-        headers = forwarded(scope["headers"]) + encoded({**progress.added, **owner})
+        headers = forwarded(scope["headers"]) + encoded({**progress.added, **progress.to_engine})
+        if progress.tag:
+            headers = [header for header in headers if header[0] != b"accept-encoding"]
         try:
             with client.waiting():
                 reply = await self._upstream.send(scope["method"], target, headers, body)
             progress.status = reply.status
             with contextlib.closing(reply):
-                pump = Pump(reply, client, self._pacer)
+                pump = Pump(reply, client, self._pacer, progress.tag)
                 try:
                     await pump.run(encoded(progress.added), progress.on_first_token)
                 finally:
@@ -127,7 +130,7 @@ class Pacer:
 class Pump:
     """Moves one reply from the engine to its client, and reads it on the way."""
 
-    def __init__(self, reply: aiohttp.ClientResponse, client: Downstream, pacer: Pacer) -> None:
+    def __init__(self, reply: aiohttp.ClientResponse, client: Downstream, pacer: Pacer, tag: str) -> None:
         self._reply = reply
         self._client = client
         self._pacer = pacer
@@ -135,6 +138,7 @@ class Pump:
         self._is_late = client.is_standing_in
         """The client already has the daemon's head, which says 200 and names no encoding."""
         self._decode = reply_decoder(reply.headers.get("content-encoding", ""))
+        self._untagger = Untagger(tag) if tag else None
         self._reader = ReplyReader(self._is_stream)
         self._is_whole = False
 
@@ -153,6 +157,8 @@ class Pump:
     async def _until_end(self) -> None:
         while chunk := await self._reply.content.readany():
             await self._pass(chunk)
+        if self._untagger and self._untagger.withheld:
+            await self._client.write(self._untagger.withheld)
         if self._client.is_standing_in:
             raise HTTPException(502, "the engine's stream held nothing that could be read")
         self._is_whole = True
@@ -164,6 +170,8 @@ class Pump:
 
     def _head(self) -> Headers:
         headers = returned([(name.lower(), value) for name, value in self._reply.raw_headers])
+        if self._untagger:
+            headers = [header for header in headers if header[0] not in (b"content-length", b"content-encoding")]
         if self._is_stream and "x-accel-buffering" not in self._reply.headers:
             headers.append((b"x-accel-buffering", b"no"))
         return headers
@@ -188,7 +196,7 @@ class Pump:
             await delay
             chunk += self._reply.content.read_nowait()
         plain = self._decode(chunk)
-        await self._client.write(plain if self._is_late else chunk)
+        await self._client.write(self._untagger.feed(plain) if self._untagger else plain if self._is_late else chunk)
         self._reader.feed(plain)
         return plain
 
@@ -197,6 +205,7 @@ class Pump:
             raise HTTPException(502, f"the engine answered {status}, and not with a stream")
         with self._client.waiting():
             body = self._decode(await self._reply.read())
+        body = self._untagger.feed(body) + self._untagger.withheld if self._untagger else body
         await self._client.write_failure(status, engine_error(status, body))
 
 

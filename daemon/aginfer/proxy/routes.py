@@ -6,16 +6,16 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from aginfer.classes_file import Classes
-from aginfer.protocol import PROGRAM_HEADER
-from aginfer.proxy.callers import ANONYMOUS, Caller, Callers
+from aginfer.classes_file import PUBLIC_KV_GROUP, Classes
+from aginfer.protocol import CACHE_SALT_HEADER, PROGRAM_HEADER
+from aginfer.proxy.callers import ANONYMOUS, Caller, Callers, Origins
 from aginfer.proxy.downstream import Downstream
 from aginfer.proxy.errors import RETRY_SOON, SHUTTING_DOWN, failure_of, json_response
 from aginfer.proxy.headers import CLASS_HEADER, cross_origin
@@ -37,25 +37,49 @@ _SCHEDULED = {
     **dict.fromkeys(("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses"), _POST),
     "/generate": _POST_OR_PUT,
 }
-_RELAYED = {
+_TRANSCRIPTIONS = "/v1/audio/transcriptions"
+_UNSALTED = {
+    **dict.fromkeys(("/v1/embeddings", "/v1/classify", "/v1/score", _TRANSCRIPTIONS), _POST),
+    **dict.fromkeys(("/v1/rerank", "/encode", "/classify"), _POST_OR_PUT),
+}
+"""They use the cache, and take no `cache_salt`."""
+_STORED = {"/v1/responses/{id}": _GET, "/v1/responses/{id}/cancel": _POST}
+_STATELESS = {
     **dict.fromkeys(("/v1/models", "/v1/models/{model:path}", "/model_info", "/get_model_info"), _GET),
     **dict.fromkeys(("/v1/messages/count_tokens", "/v1/tokenize", "/v1/detokenize", "/tokenize", "/detokenize"), _POST),
-    **dict.fromkeys(("/v1/embeddings", "/v1/classify", "/v1/score", "/v1/audio/transcriptions"), _POST),
-    **dict.fromkeys(("/v1/rerank", "/encode", "/classify"), _POST_OR_PUT),
-    **dict.fromkeys(("/parse_function_call", "/separate_reasoning", "/v1/responses/{id}/cancel"), _POST),
-    "/v1/responses/{id}": _GET,
+    **dict.fromkeys(("/parse_function_call", "/separate_reasoning"), _POST),
 }
 _RELEASING = dict.fromkeys(("/programs/release", "/close_session"), _POST)
 _DISMISSALS = {"draining": SHUTTING_DOWN, "aborted": "an operator aborted the held requests"}
 
 
-class _Exchange(NamedTuple):
+@dataclass(slots=True)
+class _Exchange:
     """A request that was let in and read."""
 
     request: Request
     caller: Caller
     body: bytes
     client: Downstream
+    progress: Progress = field(default_factory=Progress)
+
+    @property
+    def route(self) -> str:
+        return str(self.request.scope["path"])
+
+    def plain_body(self) -> bytes:
+        return plain_body(self.request, self.body)
+
+    def isolate(self, plain: bytes, takes_salt: bool) -> None:
+        """Gives the engine its own names for what the request names."""
+        if (isolation := self.caller.isolation) is None:
+            return
+        edited, headers = isolation.body(plain, self.route, takes_salt), self.request.scope["headers"]
+        self.request.scope["headers"] = isolation.headers(headers)
+        if edited.has_changed:
+            self.body = written_body(self.request, edited.members)
+        if edited.has_tagged_ids or self.request.scope["headers"] != headers:
+            self.progress.tag = isolation.tag
 
 
 _Handler = Callable[[_Exchange], Awaitable[None]]
@@ -81,6 +105,7 @@ class Proxy:
         self._recorder = recorder
         self._directory = Directory(loop.tracker.programs, engine_has_key=bool(settings.engine_api_key))
         self._settings = settings
+        self._origins = Origins(settings.allow_origins, settings.host)
         self.uploads = Uploads(settings.max_upload_mib << 20, settings.upload_timeout_s)
         self.holding = Holding(loop, settings.max_held, settings.max_held_mib << 20)
         self.set_classes(Classes())
@@ -93,7 +118,13 @@ class Proxy:
             self._metrics.add_class(name)
 
     def routes(self) -> list[Route]:
-        tables = (_SCHEDULED, self._schedule), (_RELAYED, self._pass_on), (_RELEASING, self._release)
+        tables = [
+            (_SCHEDULED, self._schedule),
+            (_UNSALTED, self._pass_on_unsalted),
+            (_STORED, self._pass_on_stored),
+            (_STATELESS, self._pass_on),
+            (_RELEASING, self._release),
+        ]
         return [
             Route(path, _Endpoint(functools.partial(self._serve, handler)), methods=[*methods, "OPTIONS"])
             for table, handler in tables
@@ -101,6 +132,12 @@ class Proxy:
         ]
 
     async def _serve(self, handler: _Handler, request: Request, client: Downstream) -> None:
+        path = request.scope["path"]
+        # The engine would resolve these to another route. A router's pattern also matches before a last line break.
+        if {".", ".."} & set(path.split("/")) or path.endswith("\n"):
+            raise HTTPException(404)
+        if not self._callers.goes_by_key(request.method, request.headers):
+            self._origins.check(request.method, request.headers)
         client.own_headers |= cross_origin(request.headers.get("origin"))
         if request.method == "OPTIONS":
             # A browser's preflight has no key. The engine answers it, and no body is read.
@@ -113,22 +150,23 @@ class Proxy:
             await handler(exchange)
 
     async def _schedule(self, exchange: _Exchange) -> None:
-        request, caller, body, client = exchange
-        call = self._directory.look_up(request.headers, plain_body(request, body), request.scope["path"], caller)
+        request, caller, client, progress = exchange.request, exchange.caller, exchange.client, exchange.progress
+        call = self._read_call(exchange)
         traffic_class = self._callers.class_of(caller, request.headers.get(CLASS_HEADER), call.options.service_tier)
         turn = self._arrive(call, Terms(traffic_class, caller.key_digest, call.options.priority))
-        progress = Progress(functools.partial(self._first_token, turn))
+        progress.on_first_token = functools.partial(self._first_token, turn)
         if call.options.is_streamed and (after_s := self._settings.keepalive_after_s):
-            client.keep_alive(after_s, _turn_headers(turn, after_s))
+            client.keep_alive(after_s, _turn_headers(turn, after_s), call.options.model, self.holding.is_open)
         try:
             if not (verdict := self.holding.submit(turn)).done():
                 with client.waiting():
-                    await self.holding.hold(turn, verdict, len(body))
-            progress.added, progress.owner = _turn_headers(turn, time.monotonic() - turn.arrived_at), turn.context.owner
+                    await self.holding.hold(turn, verdict, len(exchange.body), client)
+            progress.added = _turn_headers(turn, time.monotonic() - turn.arrived_at)
+            progress.to_engine[PROGRAM_HEADER] = turn.context.owner
             client.own_headers |= progress.added
             if turn.dp_rank is not None and call.options.dp_rank is None:
-                body = self._send_to_rank(request, body, turn.dp_rank)
-            await self._relay.forward(request.scope, body, client, progress)
+                self._send_to_rank(exchange, turn.dp_rank)
+            await self._relay.forward(request.scope, exchange.body, client, progress)
         except asyncio.CancelledError:
             if turn.admitted_at is None or (call.options.is_streamed and turn.first_token_at is None):
                 self._metrics.count_wait(turn, "abandoned", time.monotonic())
@@ -141,13 +179,17 @@ class Proxy:
             else:
                 finish(progress.outcome)
 
-    def _send_to_rank(self, request: Request, body: bytes, dp_rank: int) -> bytes:
+    def _read_call(self, exchange: _Exchange) -> Call:
+        plain = exchange.plain_body()
+        exchange.isolate(plain, takes_salt=True)
+        return self._directory.look_up(exchange.request.headers, plain, exchange.route, exchange.caller)
+
+    def _send_to_rank(self, exchange: _Exchange, dp_rank: int) -> None:
         """Without the plugin, /generate is the one route on which SGLang ignores the header."""
-        request.scope["headers"] = [*request.scope["headers"], (RANK_HEADER.encode(), b"%d" % dp_rank)]
-        if request.scope["path"] != "/generate" or self._loop.takes_orders:
-            return body
-        members = read_members(plain_body(request, body))
-        return body if members is None else written_body(request, {**members, "routed_dp_rank": dp_rank})
+        exchange.progress.to_engine[RANK_HEADER] = str(dp_rank)
+        needs_field = exchange.route == "/generate" and not self._loop.takes_orders
+        if needs_field and (members := read_members(exchange.plain_body())):
+            exchange.body = written_body(exchange.request, {**members, "routed_dp_rank": dp_rank})
 
     def _first_token(self, turn: Turn) -> None:
         self._loop.first_token(turn)
@@ -161,9 +203,11 @@ class Proxy:
         self._directory.await_continuation(program, reply)
         if self._recorder and reply:
             self._recorder.add(turn, reply)
-        if status in range(400, 500) and not program.served_turns and not program.turns:
-            # A bad key or body earns neither a name nor a place among the programs.
+        is_unused = reply is None and not program.served_turns and not program.turns
+        if is_unused:
+            # A request that failed earns its key no name.
             program.key_digest = None
+        if is_unused and status in range(400, 500):
             if not program.tokens:
                 self._loop.end_program(program.id)
         elif call.is_final and status is not None:
@@ -190,24 +234,39 @@ class Proxy:
         return turn
 
     async def _pass_on(self, exchange: _Exchange) -> None:
-        request, _, body, client = exchange
-        if {".", ".."} & set(request.scope["path"].split("/")):
-            raise HTTPException(404)
         # The limit on a compressed body guards the engine too.
-        plain_body(request, body)
-        progress = Progress()
+        exchange.plain_body()
+        await self._relay.forward(exchange.request.scope, exchange.body, exchange.client, exchange.progress)
+
+    async def _pass_on_unsalted(self, exchange: _Exchange) -> None:
+        if kv_tag := exchange.caller.kv_tag:
+            if self._loop.last_view is None:
+                raise HTTPException(503, "the engine has not answered yet", RETRY_SOON)
+            if not self._loop.takes_orders:
+                remedy = f'To allow it, give the key\'s class `kv_group = "{PUBLIC_KV_GROUP}"`.'
+                raise HTTPException(403, f"without the plugin, this route shares its cache among all keys. {remedy}")
+            exchange.progress.to_engine[CACHE_SALT_HEADER] = kv_tag
+        # A transcription is a form, and names nothing.
+        if exchange.route != _TRANSCRIPTIONS:
+            exchange.isolate(exchange.plain_body(), takes_salt=False)
+        await self._pass_on(exchange)
+
+    async def _pass_on_stored(self, exchange: _Exchange) -> None:
+        given = exchange.request.path_params["id"]
+        if (isolation := exchange.caller.isolation) and (tagged := isolation.request_id(given)) != given:
+            exchange.request.scope["path"] = exchange.route.replace(f"/responses/{given}", f"/responses/{tagged}", 1)
+            exchange.progress.tag = isolation.tag
         try:
-            await self._relay.forward(request.scope, body, client, progress)
+            await self._pass_on(exchange)
         finally:
-            self._relay.background.note(progress.outcome)
+            self._relay.background.note(exchange.progress.outcome)
 
     async def _release(self, exchange: _Exchange) -> None:
-        request, caller, body, client = exchange
-        identity = identify(request.headers, read_fields(plain_body(request, body)), caller)
+        identity = identify(exchange.request.headers, read_fields(exchange.plain_body()), exchange.caller)
         if identity.name is None:
             raise HTTPException(400, "name the program to end, as `program_id` or `session_id`")
         released = self._loop.end_program(self._directory.to_release(identity.name, identity))
-        await client.answer(json_response({"program_id": identity.name, "released": released}))
+        await exchange.client.answer(json_response({"program_id": identity.name, "released": released}))
 
 
 def _turn_headers(turn: Turn, waited_s: float) -> dict[str, str]:
@@ -228,7 +287,11 @@ class Holding:
         self._size_bytes = 0
         self._by_class: Counter[str] = Counter()
         """By name, so that a count outlasts a reload."""
+        self._clients: dict[Turn, Downstream] = {}
         self._is_draining = False
+
+    def is_open(self) -> bool:
+        return not self._is_draining
 
     def submit(self, turn: Turn) -> asyncio.Future[Verdict]:
         """It is done at once unless the turn is held."""
@@ -237,7 +300,7 @@ class Holding:
         self._loop.submit(turn, lambda word: None if verdict.cancelled() else verdict.set_result(word))
         return verdict
 
-    async def hold(self, turn: Turn, verdict: asyncio.Future[Verdict], size_bytes: int) -> None:
+    async def hold(self, turn: Turn, verdict: asyncio.Future[Verdict], size_bytes: int, client: Downstream) -> None:
         """Returns once the turn is admitted, or raises its refusal."""
         name, max_held = turn.terms.traffic_class.name, turn.terms.traffic_class.max_held
         if len(self._loop.tracker.held) > self._max_turns or self._size_bytes + size_bytes > self._max_bytes:
@@ -246,14 +309,19 @@ class Holding:
             raise HTTPException(429, f"too many requests of the class `{name}` are waiting", RETRY_SOON)
         self._size_bytes += size_bytes
         self._by_class[name] += 1
+        self._clients[turn] = client
         try:
             word = "draining" if self._is_draining else await verdict
         finally:
             self._size_bytes -= size_bytes
             self._by_class[name] -= 1
+            del self._clients[turn]
         if word != "admitted":
             raise HTTPException(503, _DISMISSALS[word], RETRY_SOON)
 
     def drain(self) -> None:
+        """Clients retry a 503, but not an error within a stream. So a turn whose stream has begun is served."""
         self._is_draining = True
+        begun = {turn for turn, client in self._clients.items() if client.is_standing_in}
+        self._loop.let_in(begun.__contains__)
         self._loop.dismiss_held("draining")

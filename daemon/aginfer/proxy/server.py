@@ -39,9 +39,6 @@ class ClientConnection(HttpToolsProtocol):
         self._declined = []
         # This timer runs until a whole head has come, so sending little or nothing holds no connection.
         self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.timeout_keep_alive_handler)
-        if self.client:
-            # On `::` an IPv4 peer has a mapped address, which the checks for loopback do not know.
-            self.client = self.client[0].removeprefix("::ffff:"), self.client[1]
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._unset_keepalive_if_required()
