@@ -20,10 +20,11 @@ from aginfer.scheduler.loop import ControlLoop
 from aginfer.scheduler.policy import Policy
 from aginfer.scheduler.settings import PolicySettings
 from aginfer.scheduler.view import EngineView
-from aginfer.status.page.feed import Feed, Query
-from aginfer.status.page.sampler import Sampler
-from aginfer.status.page.status import Status
-from aginfer.telemetry.history import SPANS_S, History
+from aginfer.status.history import SPANS_S
+from aginfer.status.metrics import Metrics
+from aginfer.status.page.notices import Status
+from aginfer.status.page.routes import Feed, Query
+from aginfer.status.sampler import Sampler
 
 PROGRAMS = 10_000
 REPEATS = 50
@@ -53,15 +54,15 @@ async def measure(case: str, job: Callable[[], Awaitable[object]]) -> dict[str, 
 
 async def main() -> None:
     tracker, state = populate(PROGRAMS)
-    history, view = History(), EngineView(state, NOW)
+    metrics, view = Metrics(), EngineView(state, NOW)
     loop = ControlLoop(Policy(PolicySettings(), tracker), Mock(time=lambda: NOW), Mock())
     loop.on_view(view)
     loop.policy.decide(view, NOW)
-    sampler = Sampler(loop, history)
+    sampler = Sampler(loop, metrics)
     for _ in range(SPANS_S[0]):
         sampler.sample(NOW, 1.0)
-    status = Status(loop, Mock(error=None), Mock(consecutive_failures=0), history)
-    feed = Feed(loop, history, status, lambda: [TrafficClass()])
+    status = Status(loop, Mock(error=None), Mock(consecutive_failures=0), metrics)
+    feed = Feed(loop, metrics, status, lambda: [TrafficClass()])
 
     async def reply(query: Query) -> bytes:
         return msgspec.json.encode(await feed.read(query, lambda: NOW))

@@ -2,10 +2,10 @@ import asyncio
 from types import SimpleNamespace
 
 from aginfer.scheduler.classes import TrafficClass
-from aginfer.status.page.feed import Feed, Query
-from aginfer.status.page.sampler import Sampler
-from aginfer.status.page.status import Status
-from aginfer.telemetry.metrics import Metrics
+from aginfer.status.metrics import Metrics
+from aginfer.status.page.notices import Status
+from aginfer.status.page.routes import Feed, Query
+from aginfer.status.sampler import Sampler
 from policy_world import World
 
 
@@ -13,19 +13,21 @@ class PageWorld(World):
     """The control loop in virtual time, with what the page would show of it."""
 
     def __init__(self, **settings):
-        self.metrics, self.classes = Metrics(), [TrafficClass()]
+        self.metrics, self.classes = Metrics(lambda each: self.policy.settings.target_s(each)), [TrafficClass()]
         self.reader = SimpleNamespace(error=None)
         self.sender = SimpleNamespace(consecutive_failures=0, recent_errors=[])
         super().__init__(**settings)
-        history = self.metrics.history
-        self.sampler = Sampler(self.loop, history)
+        self.sampler = Sampler(self.loop, self.metrics)
         self.sampler.follow_engine()
-        self.feed = Feed(self.loop, history, Status(self.loop, self.reader, self.sender, history), lambda: self.classes)
+        status = Status(self.loop, self.reader, self.sender, self.metrics)
+        self.feed = Feed(self.loop, self.metrics, status, lambda: self.classes)
 
     def on_admission(self, admission):
         super().on_admission(admission)
-        target_s = self.policy.settings.target_s(admission.turn.terms.traffic_class)
-        self.metrics.count_admission(admission, target_s, self.clock.now)
+        self.metrics.count_admission(admission, self.clock.now)
+
+    def count_turn(self, turn, outcome, failure=None):
+        self.metrics.count_turn(turn, outcome, failure, 200, self.clock.now)
 
     def elapse(self, seconds):
         for _ in range(seconds):

@@ -9,7 +9,7 @@ import pytest
 from aginfer.errors import DeploymentError
 from aginfer.proxy.records import Recorder, _append
 from aginfer.recording import LINE_START
-from aginfer.telemetry.metrics import Metrics
+from aginfer.status.metrics import Metrics
 from aginfer_sglang.store.folder import Folder
 from aginfer_sglang.store.shelf import Share
 from aginfer_sglang.store.store import Page, PageStore

@@ -58,7 +58,7 @@ groups:
           summary: 'The load at {{ $labels.instance }} is {{ $value | printf "%.1f" }} times what it can carry.'
           description: Waits stretch past their targets. Add a replica, a disk tier or --hicache-size, or run fewer agents.
 
-      # A turn counts as late only when it leaves the gate, so the second half covers a line that does not move.
+      # A turn counts as late only once its wait has ended, so the second half covers a line that does not move.
       - alert: AginferWaitsOverTarget
         expr: |
           sum without (wait) (rate(aginfer_class_admissions_total{wait="late"}[5m]))
@@ -81,7 +81,9 @@ groups:
           description: If waits at the gate meet their target, the time goes to the engine's queue or to prefill.
 
       - alert: AginferRebuildsCostly
-        expr: rate(aginfer_rebuild_seconds_total[10m]) / count without (rank) (aginfer_engine_prompt_tokens_total) > 0.25
+        expr: |
+          rate(aginfer_rebuild_seconds_total[10m])
+            / count without (rank, tier) (aginfer_tier_capacity_tokens{tier="hbm"}) > 0.25
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -95,6 +97,15 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of prompt tokens at {{ $labels.instance }} are computed again."
           description: KV is evicted before its program returns. Check that the mode is active, or add memory.
+
+      # The two alerts above cannot fire meanwhile.
+      - alert: AginferRebuildsUnknown
+        expr: aginfer_figure_unknown{figure="recomputed_tokens"} > 0
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "The daemon at {{ $labels.instance }} cannot tell whether its engine's cache thrashes."
+          description: /health says what would make it known, under `unknown`.
 
       - alert: AginferMigrationsFailing
         expr: sum without (outcome, reason) (increase(aginfer_migrations_total{outcome="failed"}[10m])) > 10

@@ -149,14 +149,24 @@ tests:
     interval: 1m
     input_series:
       - {series: 'aginfer_rebuild_seconds_total{instance="ill"}', values: 0+20x30}
-      - {series: 'aginfer_engine_prompt_tokens_total{instance="ill",rank="0"}', values: 0x30}
+      - {series: 'aginfer_tier_capacity_tokens{instance="ill",rank="0",tier="hbm"}', values: 0x30}
       - {series: 'aginfer_rebuild_seconds_total{instance="well"}', values: 0+20x30}
-      - {series: 'aginfer_engine_prompt_tokens_total{instance="well",rank="0"}', values: 0x30}
-      - {series: 'aginfer_engine_prompt_tokens_total{instance="well",rank="1"}', values: 0x30}
+      - {series: 'aginfer_tier_capacity_tokens{instance="well",rank="0",tier="hbm"}', values: 0x30}
+      - {series: 'aginfer_tier_capacity_tokens{instance="well",rank="1",tier="hbm"}', values: 0x30}
     promql_expr_test:
       - expr: *firing
         eval_time: 30m
         exp_samples: [{labels: '{alertname="AginferRebuildsCostly",instance="ill"}', value: 1}]
+
+  - name: rebuilds that stay unknown, unlike a load that does
+    interval: 1m
+    input_series:
+      - {series: 'aginfer_figure_unknown{instance="ill",figure="recomputed_tokens"}', values: 1x20}
+      - {series: 'aginfer_figure_unknown{instance="well",figure="load"}', values: 1x20}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples: [{labels: '{alertname="AginferRebuildsUnknown",instance="ill"}', value: 1}]
 
   - name: a disk that stays out of use on one rank, unlike one that comes back
     interval: 1m

@@ -140,25 +140,25 @@ def sizing(**others):
     return Sizing(**idle | others, target_wait_s=60, support=Support(), tokens={"hbm": 50, "dram": 90, "disk": 10**6})
 
 
-def test_a_daemons_sizes_and_fits_replace_the_estimates(demand):
+def test_a_daemons_sizes_and_fits_replace_the_estimates():
     prefill = {"prefill_base_s": 0.1, "prefill_token_s": 2e-5, "prefill_square_s": 2e-9}
     costs = Costs(**prefill, decode_base_s=0.02, decode_context_s=3e-8)
     seen = sizing(costs=costs, knows_prefill=True, knows_decode=True)
-    found = observed(unplanned(seen, None), seen, demand, [])
+    found = observed(unplanned(seen, None), seen, [])
     hardware = found.hardware
     assert (hardware.hbm_tokens, hardware.dram_tokens, found.replicas, found.disk_gb) == (50, 90, 2, 2)
     assert (hardware.prefill_token_s, hardware.prefill_square_s, hardware.decode_context_s) == (2e-5, 2e-9, 3e-8)
 
 
-def test_a_servers_own_codec_is_not_counted_twice(demand):
+def test_a_servers_own_codec_is_not_counted_twice():
     seen = sizing(codec="q6")
-    found = observed(unplanned(seen, None), seen, demand, [])
+    found = observed(unplanned(seen, None), seen, [])
     assert (found.hardware.dram_tokens, found.disk_gb) == (90, 2)
     assert [choice.name for choice in choices_for(found) if choice.why_not] == ["codec"]
 
 
-def test_costs_that_a_daemon_does_not_know_are_assumed_and_not_taken_for_zero(demand):
-    found = observed(unplanned(sizing(), None), sizing(), demand, [])
+def test_costs_that_a_daemon_does_not_know_are_assumed_and_not_taken_for_zero():
+    found = observed(unplanned(sizing(), None), sizing(), [])
     assert found.hardware.idle_costs == Hardware().idle_costs
     assert found.cost_sources == ("assumed", "assumed") and "assumed" in found.notes[-1]
 

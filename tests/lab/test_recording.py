@@ -15,7 +15,7 @@ from aginfer.proxy.fingerprint import Fingerprint
 from aginfer.proxy.records import Recorder
 from aginfer.proxy.reply import Reply
 from aginfer.scheduler.tracker import Tracker
-from aginfer.telemetry.metrics import Metrics
+from aginfer.status.metrics import Metrics
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "recording-v1.jsonl"
 SYSTEM = b"a private system prompt ".ljust(4096)

@@ -1,8 +1,5 @@
-import json
-
 import pytest
 
-from aginfer.link.cache_size import of_sglang, of_vllm
 from aginfer.scheduler.model import Outcome
 from aginfer.scheduler.shadow import CacheSize, ShadowCache
 from aginfer.scheduler.tracker import Tracker
@@ -51,25 +48,3 @@ def test_an_engine_that_reports_no_hits_corrects_nothing():
     rig = Rig()
     rig.cycle(7, 5, 0)
     assert rig.shadow.scale == 1
-
-
-@pytest.mark.parametrize(
-    ("fields", "size"),
-    [
-        ({"enable_hierarchical_cache": False}, (1000, 0)),
-        ({}, (1000, 3000)),
-        ({"hicache_write_policy": "write_through"}, (1000, 2000)),
-        ({"hicache_write_policy": "write_through", "hicache_ratio": 0.5}, (1000, 0)),
-        ({"hicache_host_memory_mode": "buffer_only"}, (1000, 0)),
-        ({"hicache_size": 100, "internal_states": [{"memory_usage": {"kvcache": 10}}] * 2}, (2000, 18_626)),
-    ],
-)
-def test_sglangs_size(fields, size):
-    info = {"max_total_num_tokens": 1000, "enable_hierarchical_cache": True, "hicache_ratio": 3}
-    assert of_sglang(json.dumps(info | {"hicache_write_policy": "write_back"} | fields).encode())[:2] == size
-
-
-def test_vllms_size_adds_up_its_engines():
-    line = 'vllm:cache_config_info{block_size="16",num_gpu_blocks="100",%s} 1.0\n'
-    page = line % 'engine="0"' + line % 'engine="1",kv_cache_size_tokens="1500"' + "vllm:num_requests_running 3\n"
-    assert of_vllm(page.encode())[:2] == (3100, 0)

@@ -1,11 +1,10 @@
-
 import pytest
 
 from aginfer.protocol import Unit, Work
 from aginfer.scheduler.model import Outcome
-from aginfer.status.page.overview import overview
-from aginfer.status.page.sampler import Sampler
-from aginfer.telemetry.history import SLOTS, SPANS_S, History, Tally
+from aginfer.status.history import SLOTS, SPANS_S, History, Tally
+from aginfer.status.programs import overview
+from aginfer.status.sampler import Sampler
 from page_world import PageWorld
 from policy_world import HBM
 
@@ -27,7 +26,7 @@ def test_the_history_is_bounded_and_each_span_covers_its_time():
 
 
 def test_the_engines_counters_count_from_first_contact_and_through_its_restart(world):
-    world.disk_tokens, world.sampler = 1000, Sampler(world.loop, world.metrics.history)
+    world.disk_tokens, world.sampler = 1000, Sampler(world.loop, world.metrics)
     for written_bytes in (500, 800, 100):
         world.reported["disk_written_bytes"] = written_bytes
         world.elapse(1)
@@ -35,31 +34,40 @@ def test_the_engines_counters_count_from_first_contact_and_through_its_restart(w
 
 
 @pytest.mark.parametrize(
-    ("output_tokens", "decoded_tokens", "expected"), [(50, 49, (5, 0)), (None, 49, (4.9, 0)), (None, 0, (0, 1))]
+    ("output_tokens", "decoded_tokens", "expected"), [(50, 49, (5, 0)), (None, 49, (4.9, 0)), (None, 0, (None, 1))]
 )
 def test_throughput_goes_by_the_engine_when_replies_give_no_usage(world, output_tokens, decoded_tokens, expected):
-    world.metrics.count_turn(world.run("a", 100), Outcome(output_tokens=output_tokens), None)
+    world.count_turn(world.run("a", 100), Outcome(output_tokens=output_tokens), None)
     world.reported["decode"] = Work(1, decoded_tokens)
     world.elapse(10)
     throughput = world.read()["throughput"]
     assert (throughput["tokens_per_s"], throughput["uncounted_turns"]) == expected
 
 
+def test_a_stream_is_on_time_or_late_by_its_first_token_and_not_by_the_gate(world):
+    def figures():
+        world.elapse(1)
+        (figures,) = world.read()["classes"]
+        return figures["on_time_share"], figures["longest_s"], figures["mean_s"]
+
+    turn = world.arrive("a", 100)
+    world.metrics.count_stream(turn)
+    world.loop.submit(turn, lambda _: None)
+    world.elapse(83)
+    assert figures() == (None, 84, 0) and ("Waits are over target", "warning") in world.status()
+    world.metrics.count_wait(turn, "served", world.clock.now)
+    assert figures() == (0, 84, 0) and ("Waits are over target", "warning") not in world.status()
+    world.send("unstreamed", 100)
+    assert figures() == (0.5, 84, 0)
+
+
 @pytest.mark.parametrize(
-    ("reported", "was_gated", "found_tokens"),
-    [([1000], True, 1000), ([5000, 0], True, 0), ([0], True, 4000), ([None], True, 4000), ([0], False, 5000)],
+    ("outcome", "wait_s", "share"), [("served", 60, 1), ("served", 61, 0), ("abandoned", 5, None), ("abandoned", 61, 0)]
 )
-def test_a_rebuild_is_what_a_turn_repeated_and_did_not_find(world, reported, was_gated, found_tokens):
-    world.serve("a", 5000)
-    turn = world.arrive("a", 9000)
-    turn.cached_tokens = 4000
-    if not was_gated:
-        world.policy.decide(None, world.clock.now)
-    for cached_tokens in reported:
-        outcome = Outcome(prompt_tokens=9000, cached_tokens=cached_tokens)
-        world.metrics.count_rebuild(turn, outcome, world.policy, world.loop.view)
-    world.elapse(10)
-    assert world.read()["rebuilds"]["share"] == pytest.approx(world.policy.costs.prefill_s(found_tokens, 5000) / 10)
+def test_the_target_has_no_grace_and_a_client_that_left_in_time_is_neither(world, outcome, wait_s, share):
+    world.metrics.count_wait(world.run("a", 100), outcome, world.clock.now + wait_s)
+    world.elapse(1)
+    assert world.read()["classes"][0]["on_time_share"] == share
 
 
 def test_the_time_to_first_token_is_the_mean_of_the_streams_that_gave_one(world):
@@ -106,7 +114,7 @@ def test_the_overview_is_bounded_puts_held_first_and_sums_ranks(world):
     world.decide()
     world.arrive("held", 96)
 
-    reading = overview(world.loop, now=3)
+    reading = overview(world.loop, world.metrics.reuse, now=3)
 
     held, running, *idle = reading["programs"]
     assert (held["id"], held["held_s"], held["kv_tokens"]) == ("held", 3, {"hbm": 64, "disk": 128})

@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 
 from aginfer.proxy.naming import canonical_id
 from aginfer.scheduler.trail import Trail
-from aginfer.status.page.feed import Query
-from aginfer.status.page.listing import PAGE_ROWS, take_census
-from aginfer.status.page.names import readable_name
+from aginfer.status.page.programs import PAGE_ROWS, readable_name, take_census
+from aginfer.status.page.routes import Query
 from page_world import PageWorld
 
 

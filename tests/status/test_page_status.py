@@ -54,7 +54,7 @@ def test_orders_that_fail_are_named_unless_a_busy_engine_explains_them(world):
 def test_failing_turns_are_told_until_others_are_served_or_five_minutes_pass(world, failed, tone):
     turn = world.run("a", 100)
     for number in range(10):
-        world.metrics.count_turn(turn, *((None, "the engine answered 500") if number < failed else (Outcome(), None)))
+        world.count_turn(turn, *((None, "the engine answered 500") if number < failed else (Outcome(), None)))
     for seconds, expected in ((1, tone), (200, tone), (110, "good")):
         world.elapse(seconds)
         assert world.status()[0][1] == expected
@@ -62,9 +62,9 @@ def test_failing_turns_are_told_until_others_are_served_or_five_minutes_pass(wor
 
 def test_old_failures_give_way_to_turns_that_are_served(world):
     turn = world.run("a", 100)
-    world.metrics.count_turn(turn, None, "the engine answered 500")
+    world.count_turn(turn, None, "the engine answered 500")
     world.elapse(70)
-    world.metrics.count_turn(turn, Outcome(), None)
+    world.count_turn(turn, Outcome(), None)
     world.elapse(1)
     assert world.status() == [HEALTHY]
 

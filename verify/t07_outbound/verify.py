@@ -9,7 +9,7 @@ import httpx
 from aginfer.link.queue import IntentQueue
 from aginfer.link.sender import Sender, Timing
 from aginfer.protocol import Hint, Mark, Migration
-from aginfer.telemetry.metrics import Metrics
+from aginfer.status.metrics import Metrics
 from harness.fake_engine import fake_engine
 from harness.stages import main, until
 

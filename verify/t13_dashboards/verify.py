@@ -22,6 +22,7 @@ from harness.stages import main, until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 RULES = yaml.safe_load((DEPLOY / "prometheus/alerts.yml").read_text())["groups"][0]["rules"]
+AILMENTS = "AginferDiskDegraded", "AginferRebuildsUnknown"
 SIZE = HBM_TOKENS // 4
 STREAM = {"text": "Hello", "sampling_params": {"max_new_tokens": 1}, "stream": True}
 
@@ -43,11 +44,11 @@ class Prometheus(Client):
         assert reply.is_success, f"{query}: {reply.text}"
         return any(math.isfinite(float(series["value"][1])) for series in reply.json()["data"]["result"])
 
-    async def alerts_only(self, name):
-        """Whether that one is pending or firing, and every other rule has run and is quiet."""
+    async def alerts_only(self, *names):
+        """Whether those are pending or firing, and every other rule has run and is quiet."""
         (group,) = (await self.call("GET", "/api/v1/rules"))["data"]["groups"]
         states = {rule["name"]: rule["state"] for rule in group["rules"] if rule["health"] == "ok"}
-        return len(states) == len(RULES) and [each for each in states if states[each] != "inactive"] == [name]
+        return len(states) == len(RULES) and {each for each in states if states[each] != "inactive"} == {*names}
 
 
 @contextlib.asynccontextmanager
@@ -156,14 +157,18 @@ async def stage_every_query_returns_data():
         run_daemon(ailing.url, port=other_port) as other,
     ):
         break_disk(ailing)
+        # Its engine says nothing of what was cached, so while it only observes, that is unknown.
+        await other.call("PUT", "/aginfer/mode", {"mode": "observe"})
+        for size in (4000, 5000):
+            await cold(other, ROUTES[0], "untold", size)
         await until(lambda: prometheus.has_data("sum(aginfer_engine_up) == 2"), "both daemons are scraped")
         for name, prompt in 2 * [*prompts.items()]:
             await daemon.turn(name, prompt, new_tokens=2)
         await until(lambda: daemon.metric("migrations_total"), "KV has moved")
         await daemon.post("/generate", json=STREAM)
-        await until(lambda: prometheus.has_data("sum(aginfer_turns_total) == 13"), "the last turn is scraped")
+        await until(lambda: prometheus.has_data("sum(aginfer_turns_total) == 15"), "the last turn is scraped")
         assert [query for query in queries if not await prometheus.has_data(query)] == []
-        await until(lambda: prometheus.alerts_only("AginferDiskDegraded"), "the bad disk is the one alert")
+        await until(lambda: prometheus.alerts_only(*AILMENTS), "the other daemon has the only alerts")
         pages = [(await each.get("/metrics")).text for each in (daemon, other)]
 
     manual = (DEPLOY.parent / "docs/monitoring.md").read_text()

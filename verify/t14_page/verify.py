@@ -2,19 +2,18 @@
 
 import asyncio
 import contextlib
-import re
 from pathlib import Path
 
 from aiohttp import web
 
 from harness.apis import ROUTES, request_body
 from harness.browser import browser
-from harness.clients import Client, tokens
+from harness.clients import tokens
 from harness.daemons import run_daemon, stack
 from harness.engines import shared_engine
 from harness.fake_engine import CHAT, FakeEngine, fake_engine
 from harness.holding import busy_stack, hold
-from harness.processes import AGINFER, Process, free_port, scratch
+from harness.processes import TOKEN, free_port
 from harness.stages import main, until
 
 CLASSES = Path(__file__).parents[2] / "examples/classes.toml"
@@ -59,7 +58,7 @@ def stall_turns(engine):
 @contextlib.asynccontextmanager
 async def watching(daemon):
     with browser() as page:
-        await page.open(daemon.base_url)
+        await page.open(f"{daemon.base_url}/#token={TOKEN}")
         yield page
 
 
@@ -237,20 +236,26 @@ async def stage_works_at_the_gated_level_and_while_observing():
         await daemon.call("PUT", "/aginfer/mode", {"mode": "observe"})
         await page.has_status("Observing", "good")
         await page.shows("Not measured while observing")
+        await chat(daemon, "agent", "x" * 5000)
+        await page.shows("Unknown", "#figures")
+        await page.shows("--enable-cache-report", "#figures")
+        await page.shows("Find out whether the cache thrashes", "#advice")
+        await page.shows("Its hits are not known", ".tier.hbm")
+        await page.check_looks("unknown")
 
 
 async def stage_takes_the_token_or_its_link_by_form_or_address():
-    token = "a token&more"
+    token = "a+token &more%"
     async with fake_engine() as engine, run_daemon(engine.url, env={"AGINFER_TOKEN": token}) as daemon:
         await daemon.post(ROUTES[0], json=CHAT | {"program_id": "private"})
-        link = f"{daemon.base_url}/#token=a+token%26more"
+        link = f"{daemon.base_url}/#token=a+token%20%26more%25"
         async with watching(daemon) as page:
             await page.shows("needs the daemon's token")
             await page.type("#token", "wrong")
             await page.shows("That is not this daemon's token")
             await page.check_looks("token")
             assert not await page.rows()
-            for pasted in (token, link, f'{{"url": "{link}", "event": "live_page"}}'):
+            for pasted in (token, link):
                 await page.type("#token", pasted)
                 await page.shows("private", "#programs")
                 await page.script("sessionStorage.clear()")
@@ -260,19 +265,6 @@ async def stage_takes_the_token_or_its_link_by_form_or_address():
             assert "token" not in await page.script("return location.href")
         assert token not in daemon.process.log
         assert (await daemon.get("/aginfer/page", params={"span_s": 7})).status_code == 400
-
-
-async def stage_serve_logs_a_made_up_token_and_never_a_chosen_one():
-    for chosen in ("", "chosen-by-the-user"):
-        port = free_port()
-        flags = ["--device", "cpu", "--model", scratch(), "--disk-gb", 0, "--port", port, "--engine-port", free_port()]
-        with Process([*AGINFER, "serve", *flags], {"AGINFER_TOKEN": chosen}) as serve:
-            serve.wait_for_url(f"http://127.0.0.1:{port}/health", 60)
-            url, _, made_up = re.search(r'"url": "(.*?)", "event": "live_page"', serve.log)[1].partition("#token=")
-            assert bool(made_up) != bool(chosen) and "chosen" not in serve.log
-            async with Client(url) as client:
-                assert (await client.get("/aginfer/page")).status_code == 401
-                assert (await client.get("/aginfer/page", headers={"x-aginfer-token": made_up or chosen})).is_success
 
 
 async def stage_follows_a_program_through_the_real_engines_tiers():

@@ -1,38 +1,23 @@
 """The daemon schedules for an engine that has no plugin."""
 
 import asyncio
-import contextlib
-import sys
 
-from harness.clients import EngineClient, tokens
-from harness.daemons import run_daemon
+from aiohttp import web
+
+from harness.clients import tokens
+from harness.daemons import run_daemon, serving
 from harness.engines import HBM_TOKENS
-from harness.fake_engine import CHAT, fake_engine
-from harness.models import random_model
+from harness.fake_engine import CHAT, FakeEngine, fake_engine
 from harness.overload import COLD_TOKENS, SIZE, overload
 from harness.processes import AGINFER, Process, free_port, scratch
 from harness.stages import main, until
+from harness.stock import STOCK, unpatched_sglang
 
-STOCK = "--engine-kind", "stock"
-
-
-@contextlib.asynccontextmanager
-async def unpatched_sglang():
-    """Only the platform for a CPU is aginfer's. With no AGINFER_NOTIFY_URL the plugin stays off."""
-    port = free_port()
-    command = [sys.executable, "-m", "aginfer_sglang", random_model(), "--port", port, "--page-size", 16]
-    command += ["--max-total-tokens", HBM_TOKENS, "--enable-cache-report", "--enable-hierarchical-cache"]
-    command += ["--hicache-ratio", 2, "--hicache-write-policy", "write_back"]
-    env = {"SGLANG_PLATFORM": "aginfer_cpu", "OMP_WAIT_POLICY": "PASSIVE"}
-    with Process(command, env) as process:
-        process.wait_for_url(f"http://127.0.0.1:{port}/ready")
-        async with EngineClient(f"http://127.0.0.1:{port}") as engine:
-            assert (await engine.get("/aginfer/state")).status_code == 404
-            yield f"http://127.0.0.1:{port}"
+HOST_TIER = "--enable-hierarchical-cache", "--hicache-ratio", 2, "--hicache-write-policy", "write_back"
 
 
 async def stage_unpatched_sglang_is_gated_observed_and_recorded():
-    async with unpatched_sglang() as url:
+    async with unpatched_sglang("--enable-cache-report", *HOST_TIER) as (url, _):
         async with run_daemon(url, *STOCK, "--max-wait-s", 10) as daemon, overload(daemon) as warm:
             cold = asyncio.create_task(daemon.turn("cold", tokens(COLD_TOKENS)))
             await until(lambda: daemon.is_in_state("cold", "paused"), "the cold turn is held")
@@ -80,6 +65,35 @@ async def stage_another_server_needs_its_size_and_may_come_and_go():
                 assert (await daemon.post("/v1/chat/completions", json=CHAT)).is_success
                 assert (await daemon.call("GET", "/aginfer/overview"))["tiers"].keys() == {"hbm"}
         assert not engine.orders
+
+
+async def stage_an_engine_that_comes_back_gated_is_healthy():
+    engine = FakeEngine()
+    async with run_daemon(engine.url, healthy=False) as daemon:
+
+        async def health(*names):
+            report = await daemon.call("GET", "/health")
+            return [report[name] for name in names]
+
+        async def has_failed():
+            await daemon.post("/v1/chat/completions", json=CHAT)
+            return await daemon.metric("outbound_consecutive_failures")
+
+        async def is_well():
+            return await health("status", "level", "outbound_oldest_age_ms") == ["ok", "gated", 0]
+
+        assert await health("status", "level", "state", "load") == ["degraded", None, "unknown", None]
+        async with engine.up():
+            await until(lambda: daemon.answers("/ready"), "the engine is found")
+        await until(has_failed, "orders fail")
+
+        async def gated(request):
+            info = {"max_total_num_tokens": 5000, "aginfer": {"level": "gated", "reason": "a flag"}}
+            bodies = {"/v1/models": {"data": []}, "/server_info": info}
+            return web.json_response(bodies.get(request.path), status=200 if request.path in bodies else 404)
+
+        async with serving(gated, engine.port):
+            await until(is_well, "the daemon is well")
 
 
 if __name__ == "__main__":

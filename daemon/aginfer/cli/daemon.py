@@ -17,14 +17,12 @@ from aginfer.classes_file import read_classes
 from aginfer.cli.launch.host import listen
 from aginfer.control_token import own_token
 from aginfer.errors import DeploymentError
-from aginfer.link.best_source import BestSource
 from aginfer.link.client import control_client
 from aginfer.link.driver import Driver
 from aginfer.link.queue import IntentQueue
 from aginfer.link.reader import Source, StateReader
-from aginfer.link.sender import Sender
-from aginfer.link.stock_source import StockSource
-from aginfer.link.summary import log_summaries
+from aginfer.link.sender import Sender, log_summaries
+from aginfer.link.sources import BestSource, StockSource
 from aginfer.protocol import Thresholds
 from aginfer.proxy.records import Recorder
 from aginfer.proxy.relay import Relay
@@ -37,14 +35,12 @@ from aginfer.scheduler.settings import PolicySettings
 from aginfer.scheduler.tracker import Tracker
 from aginfer.settings import Settings
 from aginfer.status.dump import write_dump
-from aginfer.status.gauges import Gauges
 from aginfer.status.health import Health
-from aginfer.status.page.feed import Feed
-from aginfer.status.page.routes import page_routes
-from aginfer.status.page.sampler import Sampler
-from aginfer.status.page.status import Status
+from aginfer.status.metrics import Gauges, Metrics
+from aginfer.status.page.notices import Status
+from aginfer.status.page.routes import Feed, page_routes
 from aginfer.status.routes import ControlRoutes
-from aginfer.telemetry.metrics import Metrics
+from aginfer.status.sampler import Sampler
 
 log = structlog.get_logger()
 
@@ -89,28 +85,28 @@ class _Daemon:
             thresholds = Thresholds(settings.theta_lo, settings.theta_hi, settings.theta_crit)
         except ValueError as error:
             raise DeploymentError(str(error)) from None
-        metrics = Metrics()
         self._client = control_client(settings)
         tracker = Tracker(settings.program_idle_s, settings.max_programs, settings.target_wait_s)
+        policy = Policy(PolicySettings(settings.target_wait_s, settings.max_wait_s, thresholds), tracker)
+        metrics = Metrics(policy.settings.target_s)
         self._queue = IntentQueue(settings.migrate_freshness_ms / 1000)
         self._sender = Sender(self._queue, self._client, metrics, lambda: self._reader.wake())
-        policy = Policy(PolicySettings(settings.target_wait_s, settings.max_wait_s, thresholds), tracker)
         self._driver = Driver(policy, self._queue, self._sender, metrics)
         self._loop = self._driver.loop
-        self._reader: StateReader = StateReader(self._source(), self._client.base_url, metrics)
-        self._health = Health(settings, self._loop, self._queue, self._sender)
+        self._reader: StateReader = StateReader(self._source(), self._client.base_url, metrics.count_read)
+        self._health = Health(settings, self._loop, self._queue, self._sender, metrics.reuse)
         self._loop.mode = settings.mode
         self._recorder = Recorder(settings.record, metrics) if settings.record else None
         self._proxy = Proxy(settings, self._loop, Relay(upstream), metrics, self._recorder)
         if settings.classes:
             self._proxy.set_classes(read_classes(settings.classes))
-        metrics.registry.register(Gauges(self._loop, self._queue, self._sender, self._classes))
-        self._sampler = Sampler(self._loop, metrics.history)
+        metrics.registry.register(Gauges(self._loop, self._queue, self._sender, metrics, self._classes))
+        self._sampler = Sampler(self._loop, metrics)
 
         token, uploads = own_token(settings.token), self._proxy.uploads
         control = ControlRoutes(token, self._driver, self._reader, self._health, metrics, uploads, self._classes)
-        status = Status(self._loop, self._reader, self._sender, metrics.history)
-        feed = Route("/aginfer/page", control.guard(Feed(self._loop, metrics.history, status, self._classes).serve))
+        status = Status(self._loop, self._reader, self._sender, metrics)
+        feed = Route("/aginfer/page", control.guard(Feed(self._loop, metrics, status, self._classes).serve))
         config = uvicorn.Config(
             App([*self._proxy.routes(), *control.routes(), feed, *page_routes()]),
             http=ClientConnection,
@@ -157,7 +153,7 @@ class _Daemon:
             jobs = [reading, self._driver.run(), self._sender.run(), self._fuse(), log_summaries(self._queue)]
             jobs += self._sampler.run(), self._reload_classes()
             if os.environ.get("NOTIFY_SOCKET"):
-                from aginfer.telemetry.systemd import notify_systemd
+                from aginfer.status.systemd import notify_systemd
 
                 jobs.append(notify_systemd(self._stopping))
             tasks = [asyncio.create_task(job) for job in jobs]

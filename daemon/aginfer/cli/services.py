@@ -27,7 +27,7 @@ from aginfer.errors import DeploymentError
 from aginfer.option_types import http_url, secret
 from aginfer.protocol import EXIT_CONFIG, TOKEN_VARIABLE
 from aginfer.settings import Settings
-from aginfer.telemetry.logs import configure_logging
+from aginfer.status.logs import configure_logging
 
 log = structlog.get_logger()
 

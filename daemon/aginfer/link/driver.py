@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from typing import Protocol
 
 from aginfer.link.queue import IntentQueue
 from aginfer.link.sender import Sender
@@ -11,14 +12,19 @@ from aginfer.scheduler.gate import Admission
 from aginfer.scheduler.loop import ControlLoop
 from aginfer.scheduler.policy import Decisions, Policy
 from aginfer.scheduler.view import EngineView
-from aginfer.telemetry.metrics import Metrics
 
 _HEAD_START_S = 0.005
 """Sending an order takes longer than relaying a turn, so the turns that a pass admits go first."""
 
 
+class PassMeter(Protocol):
+    def count_pass(self, took_s: float) -> None: ...
+
+    def count_admission(self, admission: Admission, now: float) -> None: ...
+
+
 class Driver:
-    def __init__(self, policy: Policy, queue: IntentQueue, sender: Sender, metrics: Metrics) -> None:
+    def __init__(self, policy: Policy, queue: IntentQueue, sender: Sender, metrics: PassMeter) -> None:
         self._queue = queue
         self._sender = sender
         self._metrics = metrics
@@ -51,7 +57,7 @@ class Driver:
     # Its effects
 
     def on_pass(self, decisions: Decisions, view: EngineView | None, took_s: float) -> None:
-        self._metrics.policy_pass_seconds.observe(took_s)
+        self._metrics.count_pass(took_s)
         if self.loop.view and not self.loop.takes_orders:
             self._sender.stand_down()
         elif self.loop.mode == "active" and self.loop.takes_orders:
@@ -63,5 +69,4 @@ class Driver:
             self.call_later(_HEAD_START_S, self._sender.wake)
 
     def on_admission(self, admission: Admission) -> None:
-        target_s = self.loop.policy.settings.target_s(admission.turn.terms.traffic_class)
-        self._metrics.count_admission(admission, target_s, self.time())
+        self._metrics.count_admission(admission, self.time())

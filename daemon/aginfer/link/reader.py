@@ -12,7 +12,6 @@ import structlog
 from aginfer.errors import DeploymentError
 from aginfer.scheduler.loop import READ_INTERVAL_S, ControlLoop
 from aginfer.scheduler.view import EngineView, memory_tokens
-from aginfer.telemetry.metrics import Metrics
 
 log = structlog.get_logger()
 
@@ -29,10 +28,10 @@ class Source(Protocol):
 
 
 class StateReader:
-    def __init__(self, source: Source, engine_url: httpx.URL, metrics: Metrics) -> None:
+    def __init__(self, source: Source, engine_url: httpx.URL, count_read: Callable[[float], None]) -> None:
         self._source = source
         self._engine_url = engine_url
-        self._metrics = metrics
+        self._count_read = count_read
         self._wake = asyncio.Event()
         self._trouble: str | None = None
         self.last_body: bytes | None = None
@@ -79,5 +78,5 @@ class StateReader:
     async def _read(self) -> EngineView:
         asked_at = time.monotonic()
         view, self.last_body = await self._source.read()
-        self._metrics.state_read_seconds.observe(time.monotonic() - asked_at)
+        self._count_read(time.monotonic() - asked_at)
         return view

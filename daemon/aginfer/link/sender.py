@@ -1,11 +1,13 @@
-"""The one task that sends intents to the engine, a request at a time."""
+"""The one task that sends intents to the engine, a request at a time, and the log of how it keeps up."""
 
 import asyncio
 import itertools
+import math
 import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import httpx
 import msgspec
@@ -13,9 +15,18 @@ import structlog
 
 from aginfer.link.queue import Batch, IntentQueue
 from aginfer.protocol import ENDPOINTS, HintsRequest, MarksRequest, MigrateReply, MigrateRequest
-from aginfer.telemetry.metrics import Metrics
 
 log = structlog.get_logger()
+
+_SAMPLES_A_LINE = 240
+
+
+class OrderMeter(Protocol):
+    def count_order(self, endpoint: str) -> None: ...
+
+    def count_order_failure(self, endpoint: str) -> None: ...
+
+    def count_migrations(self, reply: MigrateReply) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -31,7 +42,7 @@ class Sender:
         self,
         queue: IntentQueue,
         client: httpx.AsyncClient,
-        metrics: Metrics,
+        metrics: OrderMeter,
         on_migrated: Callable[[], None],
         timing: Timing = Timing(),
     ) -> None:
@@ -55,7 +66,7 @@ class Sender:
 
     def count_failure(self, endpoint: str, error: str) -> None:
         self.consecutive_failures += 1
-        self._metrics.outbound_failures.labels(endpoint).inc()
+        self._metrics.count_order_failure(endpoint)
         self.recent_errors.append({"time": time.time(), "endpoint": endpoint, "error": error})
         if self.consecutive_failures.bit_count() == 1:
             log.warning("outbound_failed", endpoint=endpoint, error=error, consecutive=self.consecutive_failures)
@@ -103,7 +114,7 @@ class Sender:
             body = HintsRequest(batch.orders)
         elif batch.endpoint == "program_paused":
             body = MarksRequest(batch.orders)
-        self._metrics.outbound_requests.labels(batch.endpoint).inc()
+        self._metrics.count_order(batch.endpoint)
         try:
             reply = await self._client.request(method, f"/aginfer/{batch.endpoint}", content=msgspec.json.encode(body))
         except httpx.HTTPError as error:
@@ -117,3 +128,29 @@ class Sender:
                 log.warning("migrate_reply_unreadable", error=str(error))
             self._on_migrated()
         return None
+
+
+async def log_summaries(queue: IntentQueue, interval_s: float = 60.0) -> None:
+    """The queue's recent past as a log line, for those who have no Prometheus."""
+    while True:
+        depths, ages_ms = [], []
+        started = time.monotonic()
+        try:
+            for _ in range(_SAMPLES_A_LINE):
+                depths.append(len(queue))
+                ages_ms.append(round(queue.oldest_age_s(time.monotonic()) * 1000))
+                await asyncio.sleep(interval_s / _SAMPLES_A_LINE)
+        finally:
+            # Also when cancelled, since the last seconds before an exit are the ones that get read.
+            log.info(
+                "daemon_obs_summary",
+                window_s=round(time.monotonic() - started, 1),
+                **_spread("outbound_depth", depths),
+                **_spread("outbound_oldest_age_ms", ages_ms),
+            )
+
+
+def _spread(name: str, samples: list[int]) -> dict[str, int]:
+    ordered = sorted(samples)
+    shares = {"p50": 0.5, "p99": 0.99, "max": 1.0}
+    return {f"{name}_{label}": ordered[math.ceil(share * len(ordered)) - 1] for label, share in shares.items()}

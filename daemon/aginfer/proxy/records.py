@@ -7,7 +7,7 @@ import secrets
 import threading
 import time
 from pathlib import Path
-from typing import Self
+from typing import Protocol, Self
 
 import msgspec
 import structlog
@@ -18,7 +18,6 @@ from aginfer.proxy.fingerprint import Fingerprint
 from aginfer.proxy.reply import Reply
 from aginfer.recording import LINE_START, VERSION, Line, starts_as_recorded
 from aginfer.scheduler.model import Turn
-from aginfer.telemetry.metrics import Metrics
 
 log = structlog.get_logger()
 _MAX_WAITING = 4096
@@ -27,10 +26,14 @@ _SALT_BYTES = 32
 _LONGEST_LINE_BYTES = 1 << 20
 
 
+class RecordMeter(Protocol):
+    def count_recorded(self, outcome: str) -> None: ...
+
+
 class Recorder:
-    def __init__(self, path: Path, metrics: Metrics) -> None:
+    def __init__(self, path: Path, metrics: RecordMeter) -> None:
         self._path = path
-        self._counted = metrics.recorded_turns
+        self._count = metrics.count_recorded
         self._waiting: queue.SimpleQueue[tuple[Line, Fingerprint] | None] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._write_all, daemon=True)
         self._is_failing = False
@@ -55,7 +58,7 @@ class Recorder:
 
     def add(self, turn: Turn, reply: Reply) -> None:
         if self._waiting.qsize() >= _MAX_WAITING or not isinstance(turn.prompt, Fingerprint):
-            self._counted.labels("lost").inc()
+            self._count("lost")
             return
         program, duration_s = turn.program, time.monotonic() - turn.arrived_at
         line = Line(
@@ -83,10 +86,10 @@ class Recorder:
             try:
                 _append(self._path, msgspec.json.encode(line))
             except OSError as error:
-                self._counted.labels("lost").inc()
+                self._count("lost")
                 self._note_failure(error)
             else:
-                self._counted.labels("written").inc()
+                self._count("written")
                 self._is_failing = False
 
     def _salted(self, data: bytes, size: int) -> str:

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from typing import Literal, Protocol
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -30,7 +31,6 @@ from aginfer.scheduler.loop import ControlLoop, Verdict
 from aginfer.scheduler.model import Turn
 from aginfer.scheduler.tracker import TooManyPrograms
 from aginfer.settings import Settings
-from aginfer.telemetry.metrics import Metrics
 
 _GET, _POST, _POST_OR_PUT = ["GET"], ["POST"], ["POST", "PUT"]
 _SCHEDULED = {
@@ -51,6 +51,18 @@ _STATELESS = {
 }
 _RELEASING = dict.fromkeys(("/programs/release", "/close_session"), _POST)
 _DISMISSALS = {"draining": SHUTTING_DOWN, "aborted": "an operator aborted the held requests"}
+
+
+class TurnMeter(Protocol):
+    def add_class(self, name: str) -> None: ...
+
+    def count_stream(self, turn: Turn) -> None: ...
+
+    def count_wait(self, turn: Turn, outcome: Literal["served", "unstreamed", "abandoned"], now: float) -> None: ...
+
+    def count_turn(
+        self, turn: Turn, outcome: Reply | None, failure: str | None, status: int | None, now: float
+    ) -> None: ...
 
 
 @dataclass(slots=True)
@@ -97,7 +109,7 @@ class _Endpoint:
 
 class Proxy:
     def __init__(
-        self, settings: Settings, loop: ControlLoop, relay: Relay, metrics: Metrics, recorder: Recorder | None
+        self, settings: Settings, loop: ControlLoop, relay: Relay, metrics: TurnMeter, recorder: Recorder | None
     ) -> None:
         self._loop = loop
         self._relay = relay
@@ -157,6 +169,8 @@ class Proxy:
         progress.on_first_token = functools.partial(self._first_token, turn)
         if call.options.is_streamed and (after_s := self._settings.keepalive_after_s):
             client.keep_alive(after_s, _turn_headers(turn, after_s), call.options.model, self.holding.is_open)
+        if call.options.is_streamed:
+            self._metrics.count_stream(turn)
         try:
             if not (verdict := self.holding.submit(turn)).done():
                 with client.waiting():
@@ -199,7 +213,7 @@ class Proxy:
         """Nothing here awaits, so it runs to the end even when the client has left."""
         program, reply = turn.program, call.counted_once(outcome)
         self._loop.finish(turn, reply)
-        self._report(turn, reply, None if reply else failure)
+        self._report(turn, reply, None if reply else failure, status)
         self._directory.await_continuation(program, reply)
         if self._recorder and reply:
             self._recorder.add(turn, reply)
@@ -213,14 +227,12 @@ class Proxy:
         elif call.is_final and status is not None:
             self._loop.end_program(program.id)
 
-    def _report(self, turn: Turn, reply: Reply | None, failure: str | None) -> None:
+    def _report(self, turn: Turn, reply: Reply | None, failure: str | None, status: int | None) -> None:
         now = time.monotonic()
         turn.program.trail.add(turn.arrived_at, turn.admitted_at, now, failure)
-        self._metrics.count_turn(turn, reply, failure)
-        if reply:
-            self._metrics.count_rebuild(turn, reply, self._loop.policy, self._loop.last_view)
-            if turn.first_token_at is None:
-                self._metrics.count_wait(turn, "unstreamed", now)
+        self._metrics.count_turn(turn, reply, failure, status, now)
+        if reply and turn.first_token_at is None:
+            self._metrics.count_wait(turn, "unstreamed", now)
 
     def _arrive(self, call: Call, terms: Terms) -> Turn:
         try:

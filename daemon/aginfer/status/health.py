@@ -1,19 +1,48 @@
-"""Whether the daemon is well, and when it should stop trying."""
+"""Whether the daemon is well, what it does not know, and when it should stop trying."""
 
 import time
 
 from aginfer.link.queue import IntentQueue
 from aginfer.link.sender import Sender
+from aginfer.scheduler.load import Load
 from aginfer.scheduler.loop import ControlLoop
 from aginfer.settings import Settings
+from aginfer.status.reuse import UNTIMED, Reuse
+
+_NO_ENGINE = "The engine does not answer."
+
+
+def measured_load(loop: ControlLoop) -> Load | None:
+    return loop.load() if loop.mode == "active" and loop.view else None
+
+
+def level_fields(loop: ControlLoop) -> dict[str, str | None]:
+    support = loop.support if loop.last_view else None
+    return {"level": support and support.level, "level_reason": support and support.reason}
+
+
+def unknown_figures(loop: ControlLoop, reuse: Reuse) -> dict[str, str]:
+    """Each with why, or with what would make it known."""
+    reuse.settle(loop)
+    unknown = reuse.unknown(reuse.recent)
+    if loop.last_view is None:
+        unknown["level"] = _NO_ENGINE
+    if loop.view is None:
+        unknown["load"] = _NO_ENGINE
+    elif loop.mode != "active":
+        unknown["load"] = "It is not measured while observing. `PUT /aginfer/mode` with `active` starts that."
+    if not loop.policy.costs.knows_prefill:
+        unknown["gpu_seconds"] = UNTIMED
+    return unknown
 
 
 class Health:
-    def __init__(self, settings: Settings, loop: ControlLoop, queue: IntentQueue, sender: Sender) -> None:
+    def __init__(self, settings: Settings, loop: ControlLoop, queue: IntentQueue, sender: Sender, reuse: Reuse) -> None:
         self._settings = settings
         self._loop = loop
         self._queue = queue
         self._sender = sender
+        self._reuse = reuse
 
     @property
     def engine_ready(self) -> bool:
@@ -35,16 +64,16 @@ class Health:
         )
 
     def report(self) -> dict[str, object]:
-        failures, load = self._sender.consecutive_failures, self._loop.load()
+        failures, load = self._sender.consecutive_failures, measured_load(self._loop)
         disk_fault = view.disk_fault if (view := self._loop.view) else None
         return {
             "status": "ok" if self.engine_ready and not failures and not disk_fault else "degraded",
-            "level": self._loop.support.level,
-            "level_reason": self._loop.support.reason,
+            **level_fields(self._loop),
             "disk_fault": disk_fault,
-            "state": "overloaded" if load.ratio > 1 else "normal",
-            "load": round(load.ratio, 3),
-            "expected_wait_s": round(load.expected_wait_s, 1),
+            "state": "unknown" if load is None else "overloaded" if load.ratio > 1 else "normal",
+            "load": load and round(load.ratio, 3),
+            "expected_wait_s": load and round(load.expected_wait_s, 1),
             "outbound_consecutive_failures": failures,
             "outbound_oldest_age_ms": round(self.oldest_age_s * 1000),
+            "unknown": unknown_figures(self._loop, self._reuse),
         }

@@ -25,10 +25,9 @@ from aginfer.proxy.server import Uploads
 from aginfer.scheduler.classes import TrafficClass
 from aginfer.settings import Mode
 from aginfer.status.health import Health
-from aginfer.status.page.overview import overview
-from aginfer.status.programs import describe
+from aginfer.status.metrics import Metrics
+from aginfer.status.programs import describe, overview
 from aginfer.status.sizing import sizing
-from aginfer.telemetry.metrics import Metrics
 
 log = structlog.get_logger()
 Handler = Callable[[Request], Awaitable[Response]]
@@ -167,7 +166,7 @@ class ControlRoutes:
         return self._mode()
 
     def _overview(self, *_: object) -> Response:
-        return json_response(overview(self._loop, time.monotonic()))
+        return json_response(overview(self._loop, self._metrics.reuse, time.monotonic()))
 
     def _programs(self, *_: object) -> Response:
         now = time.monotonic()

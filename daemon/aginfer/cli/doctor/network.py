@@ -9,7 +9,7 @@ import msgspec
 from aginfer.cli.doctor.finding import Finding
 from aginfer.cli.doctor.level import level_finding
 from aginfer.control_token import MISMATCH_FIX, token_for
-from aginfer.link import announced
+from aginfer.link import stock
 from aginfer.protocol import PROTOCOL, TOKEN_HEADER, EngineState, SupportLevel
 
 _TIMEOUT_S = 15.0
@@ -41,7 +41,7 @@ def check_engine(url: str, token: str | None, api_key: str | None, required: Sup
     try:
         with httpx.Client(base_url=url, headers=headers, timeout=_TIMEOUT_S, trust_env=False) as client:
             reply = client.get("/aginfer/state")
-            said = announced.support_in(client.get(announced.ROUTE)) if reply.status_code in (404, 405) else None
+            said = stock.support_in(client.get(stock.SERVER_INFO)) if reply.status_code in (404, 405) else None
     except httpx.HTTPError as error:
         return failure(f"does not answer: {error!r}", "check the address, and that the engine has finished starting")
     if said and said.level == "gated":

@@ -8,7 +8,6 @@ import httpx
 import msgspec
 from msgspec.structs import replace
 
-from aginfer.lab.plan.demand import Demand
 from aginfer.lab.plan.deployment import Deployment
 from aginfer.lab.plan.errors import PlanError
 from aginfer.lab.plan.model import Model
@@ -66,7 +65,7 @@ def unplanned(sizing: Sizing, model: Model | None) -> Deployment:
     )
 
 
-def observed(planned: Deployment, sizing: Sizing, demand: Demand, replies: Sequence[Line]) -> Deployment:
+def observed(planned: Deployment, sizing: Sizing, replies: Sequence[Line]) -> Deployment:
     """What the daemon knows replaces what was planned, but for a host tier that --ram-gb has sized."""
     parts = planned.replicas // sizing.replicas
     tokens = {tier: size // parts for tier, size in sizing.tokens.items()}

@@ -69,7 +69,7 @@ def question_of(options: Options, warn: Callable[[str], None]) -> Question:
         assert sizing
         deployment = unplanned(sizing, model)
     if sizing:
-        deployment = observed(deployment, sizing, demand, read_replies(options.trace))
+        deployment = observed(deployment, sizing, read_replies(options.trace))
     if options.disk_gb is not None:
         deployment = replace(deployment, disk_gb=options.disk_gb)
     if options.disk_gb_per_s:

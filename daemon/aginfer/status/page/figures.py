@@ -1,16 +1,18 @@
 """The page's figures over one span of the history, each with a series that has a point for every slot."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import get_args
 
 from aginfer.protocol import Tier
 from aginfer.scheduler.classes import TrafficClass
 from aginfer.scheduler.loop import ControlLoop
 from aginfer.scheduler.view import EngineView
-from aginfer.status.page.memory import layers_by_tier, usage_by_tier
-from aginfer.status.page.sampler import waits_by_class
-from aginfer.telemetry.history import Layer, Tally, Total
-from aginfer.telemetry.metrics import is_late
+from aginfer.status.health import measured_load
+from aginfer.status.history import Layer, Tally, Total
+from aginfer.status.memory import hits_by_rank, layers_by_tier, usage_by_tier
+from aginfer.status.metrics import Metrics
+from aginfer.status.reuse import recomputed_share
 
 DAY_S = 86_400
 HEAVY_WEAR_BYTES_PER_DAY = 2e12
@@ -33,17 +35,19 @@ def is_wear_limit_reached(view: EngineView) -> bool:
 
 
 class Figures:
-    def __init__(self, loop: ControlLoop, slots: Sequence[Tally]) -> None:
+    def __init__(self, loop: ControlLoop, metrics: Metrics, span_s: int) -> None:
         self._loop = loop
         self._view = loop.last_view
-        self._slots = list(slots)
-        self._whole = Tally.of(slots)
+        self._slots = list(metrics.history.slots[span_s])
+        self._whole = Tally.of(self._slots)
+        self._metrics = metrics
+        self._unknown = metrics.reuse.unknown(self._whole.totals)
 
     def load(self) -> _Figure:
-        load, gates = self._loop.load(), self._loop.policy.gates
+        load, gates = measured_load(self._loop), self._loop.policy.gates
         return {
-            "ratio": load.ratio if gates else None,
-            "expected_wait_s": load.expected_wait_s,
+            "ratio": load and load.ratio,
+            "expected_wait_s": load and load.expected_wait_s,
             "active_contexts": sum(gate.capacity.contexts for gate in gates),
             "held_turns": len(self._loop.tracker.held),
             "series": self._series(lambda slot: slot.load),
@@ -53,20 +57,25 @@ class Figures:
         """Replies count exactly. If some give no usage, the engine's decode steps are the better count."""
         totals = self._whole.totals
         source: Total = "decoded_tokens" if totals["uncounted_turns"] and totals["decoded_tokens"] else "output_tokens"
+        unknown = self._unknown.get(source)
         return {
-            "tokens_per_s": self._whole.per_s(source),
+            "tokens_per_s": None if unknown else self._whole.per_s(source),
+            "unknown": unknown,
             "turns": totals["served_turns"],
             "uncounted_turns": totals["uncounted_turns"] * (source == "output_tokens"),
-            "series": self._rates(source),
+            "series": [] if unknown else self._rates(source),
         }
 
     def rebuilds(self) -> _Figure:
-        has_costs = self._loop.policy.costs.knows_prefill
+        totals, unknown = self._whole.totals, self._unknown.get("rebuild_seconds")
+        is_known = bool(totals["served_turns"]) and not unknown
         ranks = len(self._view.state.ranks) if self._view else 1
         return {
-            "share": rebuild_share(self._whole, self._view) if has_costs else None,
-            "seconds": self._whole.totals["rebuild_s"],
-            "series": [min(1.0, rate) for rate in self._rates("rebuild_s", 1 / ranks)] if has_costs else [],
+            "share": rebuild_share(self._whole, self._view) if is_known else None,
+            "seconds": totals["rebuild_s"] if is_known else None,
+            "token_share": None if "recomputed_tokens" in self._unknown else recomputed_share(totals),
+            "unknown": unknown,
+            "series": [min(1.0, rate) for rate in self._rates("rebuild_s", 1 / ranks)] if is_known else [],
         }
 
     def wear(self) -> _Figure | None:
@@ -82,22 +91,23 @@ class Figures:
         }
 
     def classes(self, classes: Iterable[TrafficClass], now: float) -> list[_Figure]:
-        held = waits_by_class(self._loop.tracker.held, now)
-        return [self._class(each, held.get(each.name, [])) for each in classes]
+        held = Counter(turn.terms.traffic_class.name for turn in self._loop.tracker.held)
+        waits_s = self._metrics.waits_s(self._loop.tracker.held, now)
+        return [self._class(each, held[each.name], waits_s.get(each.name, [])) for each in classes]
 
-    def _class(self, traffic_class: TrafficClass, held_s: list[float]) -> _Figure:
+    def _class(self, traffic_class: TrafficClass, held: int, waits_s: list[float]) -> _Figure:
         name, target_s = traffic_class.name, self._loop.policy.settings.target_s(traffic_class)
         waits = self._whole.waits[name]
-        longest_s = max([waits.longest_s, *held_s])
+        longest_s = max([waits.longest_s, *waits_s])
         return {
             "name": name,
             "target_s": target_s,
-            "held": len(held_s),
-            "mean_s": waits.total_s / waits.turns if waits.turns else None,
+            "held": held,
+            "mean_s": waits.gate_s / waits.admissions if waits.admissions else None,
             "on_time_share": 1 - waits.late_turns / waits.turns if waits.turns else None,
             "first_token_s": waits.first_token_s / waits.streams if waits.streams else None,
             "longest_s": longest_s,
-            "is_late": is_late(longest_s, target_s),
+            "is_late": longest_s > target_s,
             "series": self._series(lambda slot: slot.waits[name].longest_s if name in slot.waits else 0.0),
         }
 
@@ -107,12 +117,14 @@ class Figures:
         return {name: held_s[name] / sum(held_s.values()) for name in sorted(held_s, key=lambda name: -held_s[name])}
 
     def tiers(self) -> list[_Figure]:
-        prompt_tokens = self._whole.totals["prompt_tokens"]
+        prompt_tokens = self._whole.totals["engine_prompt_tokens"]
+        is_told = self._view and any(each.by_tier for each in hits_by_rank(self._view, self._metrics.reuse))
         return [
             {
                 "name": tier,
                 "tokens": layers,
-                "hit_share": self._whole.hit_tokens[tier] / prompt_tokens if prompt_tokens else None,
+                "hit_share": self._whole.hit_tokens[tier] / prompt_tokens if prompt_tokens and is_told else None,
+                "are_hits_known": bool(is_told),
                 "series": {layer: self._shares(tier, layer) for layer in get_args(Layer) if layer != "capacity"},
             }
             for tier, layers in (layers_by_tier(self._loop, self._view) if self._view else {}).items()

@@ -1,11 +1,25 @@
-"""The page's files. They hold no data, so they need no token."""
+"""The page's files, and the one reply that holds all that it shows. It keeps nothing, so every tab shows the same."""
 
+import asyncio
+import time
+from collections.abc import Callable, Iterable
 from importlib.resources import files
 from pathlib import PurePath
+from typing import Annotated
 
+import msgspec
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+
+from aginfer.scheduler.classes import TrafficClass
+from aginfer.scheduler.loop import ControlLoop
+from aginfer.status.history import SLOTS, SPANS_S
+from aginfer.status.metrics import Metrics
+from aginfer.status.page.figures import Figures
+from aginfer.status.page.notices import Status, next_steps
+from aginfer.status.page.programs import PAGE_ROWS, TIMELINE_S, Group, rows, take_census
 
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HEADERS = {
@@ -15,7 +29,71 @@ _HEADERS = {
 }
 
 
+class Query(msgspec.Struct):
+    span_s: int = SPANS_S[0]
+    search: Annotated[str, msgspec.Meta(max_length=1024)] = ""
+    group: Group = "all"
+    page: Annotated[int, msgspec.Meta(ge=0)] = 0
+
+    def __post_init__(self) -> None:
+        if self.span_s not in SPANS_S:
+            raise ValueError(f"span_s must be one of {SPANS_S}")
+
+
+class Feed:
+    def __init__(
+        self, loop: ControlLoop, metrics: Metrics, status: Status, classes: Callable[[], Iterable[TrafficClass]]
+    ) -> None:
+        self._loop = loop
+        self._metrics = metrics
+        self._status = status
+        self._classes = classes
+
+    async def serve(self, request: Request) -> Response:
+        try:
+            query = msgspec.convert(dict(request.query_params), Query, strict=False)
+        except msgspec.ValidationError as error:
+            raise HTTPException(400, str(error)) from None
+        body = msgspec.json.encode(await self.read(query, time.monotonic))
+        return Response(body, headers={"cache-control": "no-store"}, media_type="application/json")
+
+    async def read(self, query: Query, clock: Callable[[], float]) -> dict[str, object]:
+        """It yields to the event loop between its parts, so that no stream waits for the whole."""
+        loop = self._loop
+        census = await take_census(loop.tracker.programs.values(), query.search, query.group, clock())
+        page = min(query.page, census.pages - 1)
+        shown = census.page(page)
+        await asyncio.sleep(0)
+        listing = {"counts": census.counts, "page": page, "page_rows": PAGE_ROWS, "timeline_s": TIMELINE_S}
+        reading: dict[str, object] = {"programs": listing | {"rows": rows(shown, loop, clock())}}
+        await asyncio.sleep(0)
+        reading["status"] = self._status.notices(self._classes(), clock())
+        await asyncio.sleep(0)
+        reading["next_steps"] = next_steps(loop, self._metrics, census)
+        await asyncio.sleep(0)
+        return reading | self._figures(query.span_s, clock())
+
+    def _figures(self, span_s: int, now: float) -> dict[str, object]:
+        loop, figures = self._loop, Figures(self._loop, self._metrics, span_s)
+        return {
+            "mode": loop.mode,
+            "support": loop.support if loop.last_view else None,
+            "is_current": loop.view is not None,
+            "age_s": self._metrics.history.age_s,
+            "span_s": span_s,
+            "slots": SLOTS,
+            "load": figures.load(),
+            "throughput": figures.throughput(),
+            "rebuilds": figures.rebuilds(),
+            "wear": figures.wear(),
+            "classes": figures.classes(self._classes(), now),
+            "obstacles": figures.obstacles(),
+            "tiers": figures.tiers(),
+        }
+
+
 def page_routes() -> list[Route]:
+    """The files hold no data, so they need no token."""
     return [
         _route("/" if file.name == "index.html" else f"/page/{file.name}", file.read_bytes(), media_type)
         for file in (files("aginfer.status.page") / "static").iterdir()

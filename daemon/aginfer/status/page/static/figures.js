@@ -1,6 +1,6 @@
 // The four headline figures, the waits of each class, and the tiers.
 import { drawBar, drawLine, drawStack, timeAxis } from "./charts.js";
-import { byId, write, writeList } from "./dom.js";
+import { byId, write, writeList, writeProse } from "./dom.js";
 import { OBSTACLES, TIERS, UNKNOWN, bytes, compact, counted, duration, percent, whole } from "./format.js";
 
 const orUnknown = (value, format) => (value === null ? UNKNOWN : format(value));
@@ -12,15 +12,17 @@ function load({ load: { ratio, active_contexts, held_turns, expected_wait_s, ser
   return { title: "Load", value: ratio, format: percent, unit: "of capacity", about, series, limit: 1, isHigh: ratio > 1 };
 }
 
-function throughput({ throughput: { tokens_per_s, turns, uncounted_turns, series } }) {
+function throughput({ throughput: { tokens_per_s, unknown, turns, uncounted_turns, series } }) {
   const uncounted = uncounted_turns ? ` ${whole(uncounted_turns)} gave no usage, so their tokens are left out.` : "";
-  const about = `${counted(turns, "turn")} served.${uncounted}`;
-  return { title: "Throughput", value: tokens_per_s, format: compact, unit: "output tokens/s", about, series };
+  const about = `${counted(turns, "turn")} served.${unknown ? ` ${unknown}` : uncounted}`;
+  return { title: "Throughput", value: tokens_per_s, format: compact, unit: "output tokens/s", about, series, unknown };
 }
 
-function rebuilds({ rebuilds: { share, seconds, series } }) {
-  const about = share === null ? "No prefill has been timed yet." : `About ${duration(seconds)} of prefill done twice.`;
-  return { title: "Lost to rebuilds", value: share, format: percent, unit: "of GPU time", about, series, least: 0.1 };
+function rebuilds({ rebuilds: { share, seconds, token_share, unknown, series } }) {
+  const tokens = token_share === null ? "" : `${percent(token_share)} of prompt tokens were computed again. `;
+  const time = unknown ?? (share === null ? "No turn was served in this span." : `About ${duration(seconds)} of prefill.`);
+  const figure = { title: "Lost to rebuilds", format: percent, unit: "of GPU time", least: 0.1 };
+  return { ...figure, value: share, about: tokens + time, series, unknown };
 }
 
 function wear({ wear, support }) {
@@ -38,9 +40,9 @@ function showHeadlines(reading, axis) {
     const highest = Math.max(figure.value, ...figure.series);
     card.classList.toggle("high", Boolean(figure.isHigh));
     write(card.querySelector("h2"), figure.title);
-    write(card.querySelector(".value"), orUnknown(figure.value, figure.format));
+    write(card.querySelector(".value"), figure.unknown ? "Unknown" : orUnknown(figure.value, figure.format));
     write(card.querySelector(".unit"), figure.value === null ? "" : figure.unit);
-    write(card.querySelector(".about"), figure.about);
+    writeProse(card.querySelector(".about"), figure.about);
     write(since, `Last ${duration(axis.seconds)}`);
     write(peak, highest ? `Peak ${figure.format(highest)}` : "");
     drawLine(card.querySelector(".chart"), axis, figure);
@@ -68,7 +70,8 @@ function showWaits({ classes, obstacles }, axis) {
 }
 
 // What the daemon reads from disk ahead of a turn is in DRAM by the time that the engine counts it.
-function hits(tier, share) {
+function hits(tier, share, areKnown) {
+  if (!areKnown) return "Its hits are not known";
   if (share === null) return "No prompts in this span";
   return `Gave ${percent(share)} of prompt tokens${tier === "disk" ? ", besides reads ahead" : ""}`;
 }
@@ -77,12 +80,12 @@ function showTiers({ tiers, support, is_current }, axis) {
   byId("memory").hidden = !tiers.length;
   byId("tiers").classList.toggle("stale", !is_current);
   write(byId("caveat"), !is_current ? "as last reported" : support.level === "gated" ? "estimated from replies" : "");
-  writeList(byId("tiers"), "tier", tiers, (tier) => tier.name, (card, { name, tokens, hit_share, series }) => {
+  writeList(byId("tiers"), "tier", tiers, (tier) => tier.name, (card, { name, tokens, hit_share, are_hits_known, series }) => {
     const { capacity, ...layers } = tokens;
     card.classList.add(name);
     write(card.querySelector("h3"), TIERS[name]);
     write(card.querySelector(".use"), `${compact(layers.locked + layers.owned + layers.unowned)} of ${compact(capacity)} tokens`);
-    write(card.querySelector(".hits"), hits(name, hit_share));
+    write(card.querySelector(".hits"), hits(name, hit_share, are_hits_known));
     write(card.querySelector(".promise"), layers.promised ? `${compact(layers.promised)} promised` : "");
     drawBar(card.querySelector(".bar"), layers, capacity);
     drawStack(card.querySelector(".chart"), axis, `${TIERS[name]} use`, series);

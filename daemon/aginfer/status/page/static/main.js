@@ -46,7 +46,7 @@ async function poll() {
   if (number !== polls) return;
   if (status === 401) {
     main.hidden = byId("spans").hidden = byId("health").hidden = true;
-    return refuseToken(body.error.message);
+    return refuseToken();
   }
   timer = setTimeout(poll, document.hidden ? HIDDEN_POLL_MS : POLL_MS);
   main.classList.toggle("stale", status !== 200);

@@ -3,7 +3,7 @@ import itertools
 
 from structlog.testing import capture_logs
 
-from aginfer.link.summary import log_summaries
+from aginfer.link.sender import log_summaries
 
 
 class CountingQueue:

@@ -4,9 +4,9 @@ import json
 import httpx
 import pytest
 
-from aginfer.link import stock_source
+from aginfer.link import sources
 from aginfer.link.reader import Mismatch
-from aginfer.link.stock_source import StockSource
+from aginfer.link.sources import StockSource
 from aginfer.protocol import PROTOCOL, EngineState, RankState, Work
 from aginfer.scheduler.shadow import CacheSize
 
@@ -43,7 +43,7 @@ class Engine:
 
 @pytest.fixture(autouse=True)
 def _probe_at_every_reading(monkeypatch):
-    monkeypatch.setattr(stock_source, "_PROBE_INTERVAL_S", -1)
+    monkeypatch.setattr(sources, "_PROBE_INTERVAL_S", -1)
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,16 @@
-"""What the tiers hold, what the gate has promised of them, and where programs' KV is."""
+"""What the tiers hold, what the gate has promised of them, what they gave, and where programs' KV is."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from typing import NamedTuple
 
+from aginfer.link.sources import EstimatedView
 from aginfer.protocol import Tier, TierUsage
 from aginfer.scheduler.loop import ControlLoop
 from aginfer.scheduler.model import Program
 from aginfer.scheduler.view import EngineView
-from aginfer.telemetry.history import Layer
+from aginfer.status.history import Layer
+from aginfer.status.reuse import Reuse
 
 _FASTEST_FIRST: tuple[Tier, ...] = ("hbm", "dram", "disk")
 
@@ -50,6 +53,31 @@ def _promised_tokens(loop: ControlLoop, view: EngineView) -> int:
         max(0, each.prompt_tokens - max(each.cached_tokens, view.cached_tokens(each.context))) for each in entering
     )
     return tokens + sum(need.missing_tokens for gate in loop.policy.gates for need in gate.reading.values())
+
+
+class Hits(NamedTuple):
+    dp_rank: int
+    prompt_tokens: float
+    by_tier: dict[Tier, float]
+    """Those that each gave."""
+
+
+def hits_by_rank(view: EngineView, reuse: Reuse) -> list[Hits]:
+    """What is not known is left out."""
+    ranks = view.state.ranks
+    if view.state.support.level != "gated":
+        return [Hits(r.rank, r.prompt_tokens, {tier: r.hit_tokens.get(tier, 0) for tier in r.tiers}) for r in ranks]
+    # Nothing says which rank or tier gave a hit, unless there is only one.
+    if ranks[1:] or "prompt_tokens" in (unknown := reuse.unknown(reuse.recent)):
+        return []
+    is_told = "cached_tokens" not in unknown and usage_by_tier(view).keys() == {"hbm"}
+    return [Hits(0, reuse.totals["prompt_tokens"], {"hbm": reuse.totals["cached_tokens"]} if is_told else {})]
+
+
+def engine_output_tokens(view: EngineView | None) -> int | None:
+    if isinstance(view, EstimatedView):
+        return view.counts.output_tokens if view.counts else None
+    return sum(rank.decode.tokens for rank in view.state.ranks) if view else None
 
 
 def places(view: EngineView, programs: Iterable[Program]) -> dict[str, Counter[Tier]]:

@@ -3,7 +3,8 @@
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Annotated
 
 import httpx
@@ -11,7 +12,7 @@ import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from aginfer.protocol import Work
+from aginfer.protocol import Support, Work
 from aginfer.scheduler.loop import STALE_AFTER_S
 from aginfer.scheduler.shadow import CacheSize
 
@@ -26,6 +27,25 @@ class Counts:
     """Its tokens are those that the cache did not have. An engine that does not time its steps gives no more."""
     decode: Work = field(default_factory=Work)
     output_tokens: int = 0
+
+    def since(self, earlier: "Counts") -> "Counts":
+        """Of prompts and prefill."""
+        tokens, seconds = self.prefill.tokens - earlier.prefill.tokens, self.prefill.seconds - earlier.prefill.seconds
+        return Counts(
+            requests=None if self.requests is None else self.requests - (earlier.requests or 0),
+            prompt_tokens=self.prompt_tokens - earlier.prompt_tokens,
+            prefill=Work(tokens=max(0, tokens), seconds=max(0.0, seconds)),
+        )
+
+
+@dataclass(frozen=True)
+class Description:
+    size: CacheSize | None = None
+    doubt: str | None = None
+    """Why the size is not to be believed."""
+    support: Support | None = None
+    reports_hits: bool = False
+    """Whether it is known to give cached tokens in its replies, so that none there means none."""
 
 
 # SGLang
@@ -43,10 +63,16 @@ class _Scheduler(msgspec.Struct):
     """What it took, which is less than was asked for if the host was short of memory."""
 
 
+class _Announcement(msgspec.Struct):
+    aginfer: Support | None = None
+    """The plugin gives its level in SGLang's own route, where it can even if it has no routes."""
+
+
 class _ServerInfo(msgspec.Struct):
     max_total_num_tokens: int
     internal_states: list[_Scheduler] = []
     """One for each data-parallel rank."""
+    enable_cache_report: bool = False
     enable_hierarchical_cache: bool = False
     hicache_host_memory_mode: str | None = None
     hicache_ratio: float | None = None
@@ -69,12 +95,19 @@ class _Loads(msgspec.Struct):
     loads: Annotated[list[_Load], msgspec.Meta(min_length=1)]
 
 
-def of_sglang(body: bytes) -> CacheSize:
+def support_in(reply: httpx.Response) -> Support | None:
+    with contextlib.suppress(ValueError):
+        return msgspec.json.decode(reply.content, type=_Announcement).aginfer
+    return None
+
+
+def _describe_sglang(body: bytes) -> Description:
     info = msgspec.json.decode(body, type=_ServerInfo)
     ranks = info.internal_states or [_Scheduler()]
     host_tokens = sum(info.max_total_num_tokens * _host_ratio(info, rank) for rank in ranks)
     max_running = ranks[0].effective_max_running_requests_per_dp
-    return CacheSize(info.max_total_num_tokens * len(ranks), round(host_tokens), len(ranks), max_running)
+    size = CacheSize(info.max_total_num_tokens * len(ranks), round(host_tokens), len(ranks), max_running)
+    return Description(size, reports_hits=info.enable_cache_report)
 
 
 def _host_ratio(info: _ServerInfo, rank: _Scheduler) -> float:
@@ -110,12 +143,16 @@ def _sglang_counts(body: bytes) -> Counts:
 # vLLM
 
 
-def of_vllm(body: bytes) -> CacheSize:
+def _describe_vllm(body: bytes, max_model_len: int) -> Description:
     sizes = []
     for _, labels, *_ in _samples(body, "vllm:cache_config_info"):
         stated = labels.get("kv_cache_size_tokens", "")
         sizes.append(int(stated) if stated.isdigit() else int(labels["num_gpu_blocks"]) * int(labels["block_size"]))
-    return CacheSize(sum(sizes), 0, len(sizes))
+    # vLLM starts only if its longest context fits, so less is a miscount, as it makes for a hybrid.
+    doubt = (
+        f"says that its cache holds {min(sizes):,} tokens, which cannot be so with a max_model_len of {max_model_len:,}"
+    )
+    return Description(CacheSize(sum(sizes), 0, len(sizes)), doubt if min(sizes) < max_model_len else None)
 
 
 def _vllm_counts(body: bytes) -> Counts:
@@ -144,25 +181,33 @@ def _samples(page: bytes, *names: str) -> Iterator[Sample]:
 
 # Asking
 
-_SIZES = {"/server_info": of_sglang, "/get_server_info": of_sglang, "/metrics": of_vllm}
+SERVER_INFO = "/server_info"
 COUNTS: dict[str, Callable[[bytes], Counts]] = {"/v1/loads": _sglang_counts, "/metrics": _vllm_counts}
 """By route. Neither engine needs a flag to serve its own."""
 
 
-async def ask_size(client: httpx.AsyncClient, max_model_len: int) -> tuple[CacheSize | None, str | None]:
-    """The size that the engine states, and why it is not to be believed, if it is not."""
-    for route, read in _SIZES.items():
-        reply = await client.get(route, timeout=STALE_AFTER_S)
-        if reply.is_server_error:
-            reply.raise_for_status()
+async def ask_support(client: httpx.AsyncClient) -> Support | None:
+    return support_in(await _get(client, SERVER_INFO))
+
+
+async def describe(client: httpx.AsyncClient, max_model_len: int) -> Description:
+    of_vllm, support = partial(_describe_vllm, max_model_len=max_model_len), None
+    for route, read in {
+        SERVER_INFO: _describe_sglang,
+        "/get_server_info": _describe_sglang,
+        "/metrics": of_vllm,
+    }.items():
+        reply = await _get(client, route)
+        support = support or support_in(reply)
         with contextlib.suppress(ValueError, KeyError):
-            if reply.is_success and (size := read(reply.content)).hbm_tokens > 0:
-                # vLLM starts only if its longest context fits, so less is a miscount, as it makes for a hybrid.
-                if read is of_vllm and size.hbm_tokens < max_model_len * size.dp_ranks:
-                    stated = f"says that its cache holds {size.hbm_tokens:,} tokens"
-                    return size, f"{stated}, which cannot be so beside a max_model_len of {max_model_len:,}"
-                return size, None
-    return None, "does not say how large its cache is"
+            if reply.is_success and (said := read(reply.content)).size and said.size.hbm_tokens > 0:
+                return replace(said, support=support)
+    return Description(doubt="does not say how large its cache is", support=support)
+
+
+async def _get(client: httpx.AsyncClient, route: str) -> httpx.Response:
+    reply = await client.get(route, timeout=STALE_AFTER_S)
+    return reply.raise_for_status() if reply.is_server_error else reply
 
 
 async def ask_counts(client: httpx.AsyncClient, route: str) -> Counts | None:

@@ -17,7 +17,13 @@ Total = Literal[
     "uncounted_turns",  # Served, with no usage in the reply.
     "output_tokens",
     "decoded_tokens",
+    "unsized_turns",  # Served, and neither the reply nor the engine's totals give the prompt's size.
     "prompt_tokens",
+    "cached_tokens",
+    "repeated_tokens",
+    "untold_tokens",  # Repeated, and nothing says whether they were cached.
+    "recomputed_tokens",
+    "engine_prompt_tokens",  # Of all its clients.
     "disk_written_bytes",
     "rebuild_s",
     "load_s",
@@ -29,20 +35,22 @@ _Key = TypeVar("_Key")
 
 @dataclass(slots=True)
 class Waits:
-    """Of one class: at the gate, and for a stream's first token."""
+    """Of one class. A wait is to the first token, or to the gate's opening for a reply that is not streamed."""
 
     turns: int = 0
     late_turns: int = 0
-    total_s: float = 0.0
     longest_s: float = 0.0
-    """Turns that are still held count here, and only here."""
+    """Turns that are still waiting count here, and only here."""
+    admissions: int = 0
+    gate_s: float = 0.0
     streams: int = 0
     first_token_s: float = 0.0
 
     def add(self, other: "Waits") -> None:
         self.turns += other.turns
         self.late_turns += other.late_turns
-        self.total_s += other.total_s
+        self.admissions += other.admissions
+        self.gate_s += other.gate_s
         self.longest_s = max(self.longest_s, other.longest_s)
         self.streams += other.streams
         self.first_token_s += other.first_token_s

@@ -1,1 +1,0 @@
-"""Logs, counters and the systemd watchdog."""
