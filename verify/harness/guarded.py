@@ -19,6 +19,7 @@ DISK_BYTES = 4_000_000
 DAEMON_ENV = {"AGINFER_ENGINE_API_KEY": KEY}
 # With one thread it keeps its pace while the harness and a daemon share its cores.
 _ENV = {"OMP_NUM_THREADS": "1", "AGINFER_DISK_GB": str(DISK_BYTES / 1e9)}
+_ENV |= {"SGLANG_ENABLE_REQUEST_HEADER_OVERRIDES": "1"}
 
 
 class GuardedEngine(Engine):
