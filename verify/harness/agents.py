@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import random
 from collections import Counter
@@ -19,12 +20,14 @@ _MAX_TURNS = 20_000
 class Agents:
     """Their prompts together are nearly three times the size of HBM."""
 
-    def __init__(self, seed, coding_error=0.0):
+    def __init__(self, seed, coding_error=0.0, keys=({},)):
+        """They take turns at the `keys`, each of which is a request's headers."""
         self._coding_error, self._fields = coding_error, PROBED if coding_error else {}
         self.largest_error = 0.0
         self._rng = random.Random(seed)
         system = tokens(128, f"{seed}-system")
         self.prompts = {f"agent-{n}": system + tokens(675, f"{seed}-{n}") for n in range(_PROGRAMS)}
+        self.keys = dict(zip(self.prompts, itertools.cycle(keys)))
         self.endings = Counter()
         self._references, self._tasks = {}, []
 
@@ -39,7 +42,7 @@ class Agents:
 
     async def ask(self, daemon, name, stream):
         try:
-            reply = await daemon.post("/generate", json=self.body(name, stream))
+            reply = await daemon.post("/generate", json=self.body(name, stream), headers=self.keys[name])
         except (httpx.NetworkError, httpx.RemoteProtocolError):
             return "connection lost"
         if reply.status_code != 200:

@@ -6,6 +6,8 @@ import shutil
 import signal
 
 from harness.guarded import AUTHORISED
+from harness.models import with_a_bad_tensor
+from harness.processes import scratch
 from harness.stages import until
 from harness.wire import connection, message, reset
 
@@ -37,6 +39,20 @@ async def cache_flushed(rig, agents, rng):
         await rig.engine.flush()
     finally:
         await rig.engine.call("POST", "/continue_generation", {})
+
+
+async def _fail_to_update(rig, checkpoint):
+    reply = await rig.engine.post("/update_weights_from_disk", json={"model_path": str(checkpoint)})
+    assert reply.status_code == 400, reply.text
+
+
+async def update_rolled_back(rig, agents, rng):
+    """SGLang loads a part of other weights, fails, and reads its own again."""
+    await _fail_to_update(rig, with_a_bad_tensor())
+
+
+async def update_from_nothing(rig, agents, rng):
+    await _fail_to_update(rig, scratch())
 
 
 async def connections_reset(rig, agents, rng):
@@ -163,7 +179,8 @@ async def disk_damaged(rig, agents, rng):
 
 async def slow_readers(rig, agents, rng):
     async def read_slowly(name):
-        async with rig.daemon.stream("POST", "/generate", json=agents.body(name, stream=True)) as reply:
+        body = agents.body(name, stream=True)
+        async with rig.daemon.stream("POST", "/generate", json=body, headers=agents.keys[name]) as reply:
             assert reply.status_code == 200
             await agents.are_served()
             agents.check(name, await reply.aread(), stream=True)
@@ -179,8 +196,13 @@ async def disconnect_storm(rig, agents, rng):
             if abruptly:
                 reset(writer)
 
-    bodies = [agents.body(rng.choice(list(agents.prompts)), rng.random() < 0.5, 30) for _ in range(24)]
-    requests = [message(b"/generate", body, AUTHORISED) for body in bodies]
+    def request_of(name):
+        # SGLang aborts by prefix, and some of the ids that it makes for the agents' requests start so.
+        body = agents.body(name, rng.random() < 0.5, 30) | {"rid": f"{rng.randrange(32):x}"}
+        key = agents.keys[name].get("authorization")
+        return message(b"/generate", body, f"authorization: {key}".encode() if key else AUTHORISED)
+
+    requests = [request_of(name) for name in rng.choices(list(agents.prompts), k=24)]
     await asyncio.gather(
         *(leave(r, rng.choice([0.5, 1, 1]), rng.uniform(0, 0.3), rng.random() < 0.5) for r in requests)
     )
@@ -188,6 +210,7 @@ async def disconnect_storm(rig, agents, rng):
 
 QUICK_FAULTS = (
     *(daemon_killed, engine_hung, cache_flushed, connections_reset, slow_readers, disconnect_storm),
+    *(update_rolled_back, update_from_nothing),
     *(webhooks_lost, webhooks_repeated, webhooks_late),
     *(disk_unwritable, disk_stalled, disk_damaged, disk_unreadable, disk_full, folder_deleted),
 )

@@ -10,6 +10,7 @@ from harness.daemons import serving
 from harness.guarded import DAEMON_ENV, guarded_daemon, guarded_engine
 from harness.processes import Process, free_port
 from harness.stages import until
+from harness.tenants import tenants_file
 from harness.wire import reset
 
 _FLAGS = "--max-wait-s", 5
@@ -79,7 +80,7 @@ async def fault_rig(codec="none"):
     async with (
         guarded.client() as engine,
         await asyncio.start_server(cable.carry, "127.0.0.1", port),
-        guarded_daemon(f"http://127.0.0.1:{port}", *_FLAGS, healthy=False) as daemon,
+        guarded_daemon(f"http://127.0.0.1:{port}", *_FLAGS, "--classes", tenants_file(), healthy=False) as daemon,
     ):
         rig = Rig(guarded, engine, daemon, cable)
         try:

@@ -13,6 +13,7 @@ import pytest
 from aiohttp import web
 
 from harness.agents import Agents
+from harness.apis import request_body
 from harness.clients import tokens
 from harness.daemons import run_daemon, webhook_sink
 from harness.engines import HBM_TOKENS
@@ -25,6 +26,7 @@ from harness.processes import scratch
 from harness.rig import fault_rig
 from harness.round_trip import TO_DISK, check_accounts
 from harness.stages import main, only_with_all_engines, until
+from harness.tenants import ALICE, BOB
 from harness.wire import connection, message
 
 SEED = int(os.environ.get("VERIFY_SEED", 0))
@@ -51,6 +53,13 @@ async def check_nothing_is_left(rig):
     await until(all_is_released, "the engine holds nothing for any program")
 
 
+async def check_keys_are_apart(rig, alices_response):
+    """The agents of both keys have one system prompt, and yet no KV in common."""
+    for unit in await rig.engine.units():
+        assert len({owner.split()[0].partition("~")[2] for owner in unit["programs"]} - {""}) <= 1, unit
+    assert (await rig.daemon.get(f"/v1/responses/{alices_response}", headers=BOB)).status_code == 404
+
+
 async def run_seeded_faults(codec, agents):
     rng = random.Random(SEED)
     faults = [*QUICK_FAULTS, *[engine_restarted] * (FAULTS // FAULTS_PER_ENGINE_RESTART)]
@@ -58,12 +67,14 @@ async def run_seeded_faults(codec, agents):
     rng.shuffle(faults)
     async with fault_rig(codec) as rig:
         await agents.learn_answers(rig.engine)
+        stored = await rig.daemon.post("/v1/responses", json=request_body("/v1/responses", "Hi"), headers=ALICE)
         async with agents.running(rig.daemon):
             await agents.are_served(24)
             for number, fault in enumerate(faults):
                 try:
                     await fault(rig, agents, random.Random(f"{SEED}-{number}"))
                     await agents.are_served()
+                    await check_keys_are_apart(rig, stored.json()["id"])
                 except Exception as error:
                     error.add_note(f"at fault {number} of seed {SEED}: {fault.__name__}")
                     raise
@@ -72,12 +83,12 @@ async def run_seeded_faults(codec, agents):
 
 
 async def stage_seeded_faults_under_load():
-    return await run_seeded_faults("none", Agents(SEED))
+    return await run_seeded_faults("none", Agents(SEED, keys=(ALICE, BOB)))
 
 
 async def stage_seeded_faults_with_coded_pages():
     only_with_all_engines()
-    agents = Agents(SEED, coding_error=Q8_ERROR)
+    agents = Agents(SEED, coding_error=Q8_ERROR, keys=(ALICE, BOB))
     findings = await run_seeded_faults("q8", agents)
     guarded_engine("q8").process.kill()
     assert agents.largest_error > Q8_ERROR / 100, "no coded page was used"
