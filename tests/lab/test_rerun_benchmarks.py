@@ -15,6 +15,8 @@ import pytest
 from harness.processes import free_port
 from harness.stages import until
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).parents[2] / "scripts" / "rerun-benchmarks"
 PROGRAM = {"id": "p", "block_size": 64, "requests": [{"type": "n", "in": 128, "out": 40, "hash_ids": [1, 2]}]}
 
