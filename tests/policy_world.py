@@ -26,7 +26,7 @@ class World:
         self.clock, self.tracker = Clock(), Tracker(3600, 10_000, settings.target_wait_s)
         self.policy = Policy(settings, self.tracker)
         self.loop = ControlLoop(self.policy, self.clock, self)
-        self.units, self.entered, self.passes = [], [], []
+        self.units, self.entered, self.passes, self.sent = [], [], [], set()
         self.locked_tokens, self.disk_tokens, self.max_stamp, self.queued = 6000, 0, 0, 0
         self.disk_read_token_s = self.disk_write_token_s = 0.0
         self.reported, self.codec = {}, "none"
@@ -47,18 +47,19 @@ class World:
         """Prompts with the same `text` extend one another. By default it is the program's own."""
         return self.tracker.arrive(name, prompt(text or name, tokens), self.clock.now, terms)
 
-    def send(self, *args, **kwargs):
+    def send(self, *args, max_output_tokens=None, dp_rank=None, **kwargs):
         if self.has_changed:
             self.decide()
         turn = self.arrive(*args, **kwargs)
+        turn.max_output_tokens, turn.dp_rank = max_output_tokens, dp_rank
+        self.sent.add(turn)
         self.loop.submit(turn, lambda verdict: None)
         return turn
 
     def run(self, *args, **kwargs):
         """A turn that is in the engine, whatever the gate would have said."""
         turn = self.arrive(*args, **kwargs)
-        turn.repeated_tokens = turn.prompt_tokens
-        self.tracker.admit(turn, turn.prompt_tokens, self.clock.now)
+        self.tracker.admit(turn, 0, self.clock.now)
         self.has_changed = True
         return turn
 
@@ -68,6 +69,28 @@ class World:
         if tier:
             self.units.append(Unit(turn.context.owner, None, cached or tokens, (tier,), (turn.context.owner,), False))
         self.clock.now += 0.01
+
+    def crowd(self, owed_s=2.0):
+        """A whole batch is running, programs that are always about to return take the rest, and the budget owes."""
+        self.run("busy", HBM)
+        self.serve("resident", DRAM, tier=None)
+        self.tracker.programs["resident"].served_turns = 9
+        self.units.append(Unit("resident", None, DRAM, ("hbm",), ("resident",), True))
+        learned = self.tracker.return_rate_per_s
+        self.tracker.return_rate_per_s = lambda each, now: 100.0 if each.owner == "resident" else learned(each, now)
+        self.decide()
+        self.policy.gates[0].budget.spend(owed_s)
+        return self
+
+    def play(self, seconds):
+        """Passes go on, and a turn that enters ends after its prefill, as does its program. Gives who has entered."""
+        for _ in range(round(4 * seconds)):
+            self.decide(self.clock.now + 0.25)
+            for turn in [turn for turn in self.tracker.in_engine if turn in self.sent]:
+                if self.clock.now >= turn.admitted_at + self.policy.costs.prefill_s(0, turn.prompt_tokens):
+                    self.loop.finish(turn, Outcome())
+                    self.loop.end_program(turn.program.id)
+        return [name for name, _ in self.entered]
 
     def rank(self):
         def usage(tier, capacity, locked=0):

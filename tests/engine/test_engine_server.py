@@ -4,8 +4,8 @@ from unittest import mock
 from starlette.applications import Starlette
 
 from aginfer.protocol import DEFAULT_THRESHOLDS, PAUSE_TTL_S, Hint, Mark, RankState, TierUsage
+from aginfer.rules import HintBook
 from aginfer_sglang.rank.crossings import Crossings
-from aginfer_sglang.rank.hints import HintBook
 from aginfer_sglang.server.placement import Placement
 from aginfer_sglang.server.routes import routes
 

@@ -1,11 +1,8 @@
 import pytest
 
-from policy_world import DRAM, HBM, World
+from policy_world import World
 
 
 @pytest.fixture
 def full():
-    """Running programs take all the room."""
-    world = World()
-    world.run("busy", HBM + DRAM)
-    return world
+    return World().crowd()

@@ -37,7 +37,7 @@ def test_nothing_goes_to_disk_while_dram_has_room_or_enough_is_leaving(with_disk
     ("write_token_s", "under_way", "ordered"), [(1e-5, 0, 8), (4e-5, 0, 3), (4e-5, 2, 1), (0, 0, 1), (0, 1, 0)]
 )
 def test_writes_are_ordered_only_as_fast_as_the_disk_takes_them(with_disk, write_token_s, under_way, ordered):
-    with_disk.policy.settings.lookahead, with_disk.disk_write_token_s = 0.1 / 60, write_token_s
+    with_disk.policy.settings.disk_lead_s, with_disk.disk_write_token_s = 0.1, write_token_s
     for number in range(20):
         with_disk.serve(f"p{number}", 1000)
     for unit in with_disk.units[:under_way]:
@@ -116,23 +116,22 @@ def test_reads_are_ordered_a_few_at_a_time_and_hold_up_no_warm_turn(with_disk):
     assert with_disk.entered == [("warm", "warm")]
 
 
-def test_a_program_that_never_pauses_goes_to_disk_for_one_that_is_due(with_disk):
+def test_a_program_that_never_pauses_goes_to_disk_for_the_head_of_the_line(with_disk):
+    with_disk.serve("a", 9900)
+    with_disk.serve("b", 10_000)
+    assert with_disk.moves() == []
+    with_disk.policy.gates[0].budget.spend(2)
     with_disk.send("cold", 8000)
-    for now, moves in ((40, []), (60, [("a", ("disk",), ("dram",))])):
-        with_disk.clock.now, with_disk.units = now, []
-        with_disk.serve("a", 9900)
-        with_disk.serve("b", 10_000)
-        assert with_disk.moves() == moves and with_disk.obstacles() == {"cold": "no_room"}
+    assert with_disk.moves() == [("a", ("disk",), ("dram",))] and with_disk.obstacles() == {"cold": "no_room"}
     with_disk.units[0].tiers = ("disk",)
     assert with_disk.admitted() == [("cold", "room")]
 
 
 def test_a_full_disk_is_not_waited_for(with_disk):
     with_disk.disk_tokens = 1000
-    with_disk.send("cold", 8000)
-    with_disk.clock.now = 60
     with_disk.serve("a", 20_000)
-    assert with_disk.moves() == [] and with_disk.entered == [("cold", "deadline")]
+    with_disk.send("cold", 8000)
+    assert with_disk.moves() == [] and with_disk.entered == [("cold", "budget")]
 
 
 def test_a_program_larger_than_dram_is_rebuilt(with_disk):
@@ -168,7 +167,9 @@ def test_a_degraded_disk_is_given_nothing(with_disk):
 
 @pytest.mark.parametrize(("allowance_tokens", "written"), [(0, set()), (9600, {"largest"})])
 def test_a_wear_allowance_goes_to_whoever_is_dearest_to_rebuild(with_disk, allowance_tokens, written):
-    with_disk.policy.settings.spill_trips = 0.1
     idle_in_dram(with_disk, idle_s=1, small=2000, large=8000, largest=9500)
     with_disk.reported["disk_allowance_tokens"] = allowance_tokens
+    with_disk.decide()
+    with_disk.policy.gates[0].budget.spend(2)
+    with_disk.send("cold", 25_000)
     assert {name for name, added, _ in with_disk.moves() if "disk" in added} == written

@@ -1,9 +1,10 @@
-"""What docs/policy.md promises, on seeded random workloads against the simulator's engine."""
+"""What docs/policy.md guarantees: on default settings, for every seed, against the simulator's engine."""
 
 import random
-from collections import defaultdict
+from collections import Counter
 from importlib import import_module
 from itertools import pairwise
+from statistics import fmean
 
 import pytest
 from msgspec.structs import asdict, replace
@@ -20,16 +21,18 @@ from aginfer.lab.simulator.hardware import Hardware
 from aginfer.lab.simulator.request import Request
 from aginfer.lab.traces.synthetic import synthetic_trace
 from aginfer.protocol import RankState, Work
+from aginfer.scheduler import returns
 from aginfer.scheduler.classes import Terms, TrafficClass
 from aginfer.scheduler.settings import PolicySettings
 from policy_world import prompt
 
-TARGET_S = 10
 SEEDS = range(4)
 TIMERS = {
-    "aginfer.scheduler.loop": ["STALE_AFTER_S", "_LONGEST_SLEEP_S"],
-    "aginfer.scheduler.announcer": ["HINT_TTL_S", "_RENEW_S"],
+    "aginfer.scheduler.loop": ["STALE_AFTER_S", "_LONGEST_SLEEP_S", "_PAUSE_S"],
+    "aginfer.scheduler.values": ["HINT_TTL_S", "_RENEW_S"],
     "aginfer.scheduler.tracker": ["_REVIEW_INTERVAL_S", "_TOMBSTONE_S", "_END_REPEAT_S"],
+    "aginfer.scheduler.returns": ["_FINAL_AFTER_S"],
+    "aginfer.scheduler.snapshot": ["_UNTIMED_REFILL_S"],
     "aginfer.lab.simulator.agents": ["_CLIENT_DELAY_S"],
     "aginfer.lab.simulator.daemon": ["READ_INTERVAL_S"],
     "aginfer.lab.simulator.run": ["_IDLE_EXPIRY_S"],
@@ -48,7 +51,7 @@ class Scene:
         self.settings = replace(SYNTHETIC, **load | changes)
 
     def setup(self, clients=None, **policy):
-        policy_settings = PolicySettings(**{"target_wait_s": TARGET_S} | policy)
+        policy_settings = PolicySettings(**policy)
         return run.Setup(hardware=self.hardware, policy_settings=policy_settings, clients=clients or Clients())
 
     def summary(self, policy="aginfer", **setup):
@@ -69,104 +72,138 @@ class Scene:
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_overload_neither_collapses_nor_starves(seed):
-    scene = Scene(seed, programs=100)
-    ours, peer = scene.summary(), scene.summary("tuned-stock")
-    assert ours.output_tokens_per_s > 0.65 * peer.output_tokens_per_s
-    assert ours.pace_p10 > 0 and ours.wait_max_s < 120 < peer.wait_max_s
+def test_in_overload_a_job_does_not_collapse_and_nobody_starves(seed):
+    scene = Scene(seed, programs=50, job_s=25)
+    scene.hardware = replace(scene.hardware, disk_tokens=0)
+    ours, first_come, tuned = (scene.summary(policy) for policy in ("aginfer", "write-back", "tuned-stock"))
+    assert ours.job_done_s < min(first_come.job_done_s / 1.3, 1.05 * tuned.job_done_s)
+    assert ours.wait_max_s < tuned.wait_max_s / 2
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_no_turn_is_held_past_the_hard_limit(seed):
-    scene = Scene(seed, window_s=30).play(max_wait_s=3)
+    scene = Scene(seed, window_s=10).play(max_wait_s=2)
     holds_s = [each.turn.admitted_at - each.turn.arrived_at for each in scene.admissions]
-    assert max(holds_s) == pytest.approx(3)
-    assert all(scene.clock.now - turn.arrived_at <= 3 for turn in scene.front.loop.tracker.held)
+    assert max(holds_s) == pytest.approx(2)
+    assert all(scene.clock.now - turn.arrived_at <= 2 for turn in scene.front.loop.tracker.held)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_cold_turn_that_is_due_is_not_passed_by_a_younger_one(seed):
-    swaps = [
-        each.turn
-        for each in Scene(seed).play().admissions
-        if each.grounds == "deadline"
-        or (each.grounds == "room" and each.turn.admitted_at >= each.turn.queued_at + TARGET_S)
-    ]
-    assert len(swaps) > 10 and all(first.queued_at <= second.queued_at for first, second in pairwise(swaps))
+def test_the_head_of_the_line_is_passed_by_no_younger_turn_but_a_warm_one_that_it_could_not_replace(seed):
+    scene, passed = Scene(seed, window_s=60).start(), Counter()
+
+    def check(admission):
+        (gate,), turn = scene.front.loop.policy.gates, admission.turn
+        if (head := next(iter(gate.line), None)) and head.queued_at < turn.queued_at:
+            passed[admission.grounds] += 1
+
+    scene.front.on_admission = check
+    scene.clock.run_until(90)
+    assert list(passed) == ["warm"]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_every_held_turn_has_a_reason_and_an_empty_engine_is_given_one(seed):
     scene = Scene(seed).start()
-    loop, reasons, idle = scene.front.loop, defaultdict(int), [False]
-    for tenth in range(1, 900):
+    loop, reasons = scene.front.loop, Counter()
+    for tenth in range(1, 600):
         scene.clock.run_until(tenth / 10)
-        waiting = [turn for turn in loop.tracker.held if turn.arrived_at < scene.clock.now - 1]
-        for turn in waiting:
-            reasons[loop.policy.obstacle(turn)] += 1
-        is_reading = any(loop.policy.obstacle(turn) == "disk_read" for turn in loop.tracker.held)
-        idle.append(bool(waiting) and not loop.tracker.in_engine and not is_reading)
-    assert reasons and None not in reasons
-    assert not any(map(all, pairwise(idle)))
+        obstacles = Counter(map(loop.policy.obstacle, loop.tracker.held))
+        reasons += obstacles
+        assert not obstacles or obstacles.keys() - {"in_line"}, "nothing holds the head of the line"
+        assert loop.tracker.in_engine or not obstacles or scene.hardware.disk_tokens
+    assert reasons["no_room"] and reasons["in_line"] and not reasons["no_state"]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_first_step_that_compiles_for_minutes_leaves_no_debt(seed):
-    scene = Scene(seed, programs=20, window_s=40)
-    scene.hardware, scene.trace = Hardware(), synthetic_trace(seed, 2000, 3)
+    scene = Scene(seed, programs=20, window_s=20)
+    scene.hardware, scene.trace = Hardware(), synthetic_trace(seed, 9000, 3)
     scene.start().front.loop.policy.costs.observe(RankState(1, 0, 0, {}, [], prefill=Work(1, 300, 45_000, 120.0)))
-    scene.clock.run_until(70)
-    assert max((record.first_token_s or 70) - record.sent_s for record in scene.records) < TARGET_S
+    scene.clock.run_until(50)
+    assert max((record.first_token_s or 50) - record.sent_s for record in scene.records) < 10
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_nothing_waits_while_everything_fits(seed):
-    scene = Scene(seed, programs=4).play()
-    assert max(each.turn.admitted_at - each.turn.arrived_at for each in scene.admissions) < 1
+@pytest.mark.parametrize("memory_share", [0.25, 0.55])
+def test_agents_that_fit_wait_about_as_long_as_with_no_gate(seed, memory_share):
+    scene = Scene(seed, programs=8)
+    context_tokens = fmean(turn.prompt_tokens for program in scene.trace.programs for turn in program.turns)
+    hbm_tokens = round(8 * context_tokens / memory_share / 3)
+    scene.hardware = Hardware(hbm_tokens=hbm_tokens, dram_tokens=2 * hbm_tokens)
+    assert scene.summary().wait_max_s < scene.summary("write-back").wait_max_s + 2
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_streaming_changes_no_decision(seed):
-    scene = Scene(seed, window_s=40)
+    scene = Scene(seed, window_s=20)
     assert scene.summary() == scene.summary(clients=Clients(streamed=False))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_slower_time_changes_no_decision(seed, monkeypatch):
     """By four, which floats do exactly. The loop's own timers are all that is in seconds, so they are slowed too."""
-    scene = Scene(seed)
+    scene = Scene(seed, window_s=40)
     scene.hardware = replace(scene.hardware, disk_tokens=0)
     plain = scene.summary()
     for module, names in TIMERS.items():
         for name in names:
             monkeypatch.setattr(f"{module}.{name}", 4 * getattr(import_module(module), name))
+    for name in ("_EDGES", "_WIDTHS"):
+        monkeypatch.setattr(returns, name, [4 * seconds for seconds in getattr(returns, name)])
     costs = {name: 4 * value for name, value in asdict(scene.hardware).items() if name.endswith("_s")}
     scene.hardware = replace(scene.hardware, **costs)
-    scene.settings = replace(scene.settings, time_divisor=0.25, ramp_s=20, warmup_s=120, window_s=480)
-    slow = scene.summary(target_wait_s=4 * TARGET_S)
+    scene.settings = replace(scene.settings, time_divisor=0.25, ramp_s=20, warmup_s=120, window_s=160)
+    slow = scene.summary(target_wait_s=240, prefill_lead_s=4 * PolicySettings.prefill_lead_s)
     assert (slow.turns, slow.wait_max_s) == (plain.turns, 4 * plain.wait_max_s)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_heavier_class_waits_less_and_the_lighter_is_still_served(seed):
-    scene = Scene(seed, group=(Group(programs=3, traffic_class="interactive"),))
-    classes = {"interactive": TrafficClass("interactive", target_wait_s=1, weight=10)}
+    scene = Scene(seed, window_s=60, group=(Group(programs=3, traffic_class="interactive"),))
+    classes = {"interactive": TrafficClass("interactive", target_wait_s=2, weight=10)}
     batch, interactive = (group.summary for group in scene.summary(clients=Clients(classes=classes)).groups)
-    assert interactive.wait_max_s < TARGET_S < batch.wait_max_s
+    assert interactive.wait_p90_s < 2 and 2 * interactive.wait_max_s < batch.wait_max_s
     assert interactive.pace_mean > 2 * batch.pace_mean and batch.pace_p10 > 0
 
 
-@pytest.mark.parametrize(("requests", "tokens", "ids"), [(60, 20_000, 1), (200, 7000, 200)])
-def test_a_flood_under_another_key_leaves_the_agents_their_share(requests, tokens, ids):
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(("requests", "tokens", "ids"), [(120, 20_000, 1), (400, 7000, 400)])
+def test_a_flood_under_another_key_leaves_the_agents_half_of_their_output(seed, requests, tokens, ids):
     def turns_beside(flood):
-        scene = Scene(0, programs=8)
+        scene = Scene(seed, programs=8)
         scene.hardware = Hardware()
-        scene.start(target_wait_s=60).clock.run_until(30)
+        scene.start().clock.run_until(10)
         for number in range(flood):
-            record = TurnRecord(program=f"f{number % ids}", prompt_tokens=tokens, output_tokens=20, sent_s=30)
+            record = TurnRecord(program=f"f{number % ids}", prompt_tokens=tokens, output_tokens=20, sent_s=10)
             request = Request(record, prompt(f"f{number}", tokens), "", "", None, lambda: None, terms=Terms(key="b"))
             scene.front.send(request)
-        scene.clock.run_until(90)
-        return sum((record.done_s or 0) > 30 for record in scene.records)
+        scene.clock.run_until(50)
+        return sum((record.done_s or 0) > 10 for record in scene.records)
 
     assert turns_beside(requests) > 0.5 * turns_beside(0)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_load_is_steady_and_rises_with_the_agents(seed):
+    ranges = []
+    for programs in (12, 30, 75):
+        scene, ratios = Scene(seed, programs=programs).start(), []
+        for now in range(30, 70, 2):
+            scene.clock.run_until(now)
+            ratios.append(scene.front.loop.load().ratio)
+        assert all(0.8 < after / before < 1.25 for before, after in pairwise(ratios))
+        ranges.append((min(ratios), max(ratios)))
+    assert all(fewer[1] < more[0] for fewer, more in pairwise(ranges))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("target_wait_s", [60, 3600])
+def test_the_expected_wait_is_within_a_factor_of_two(seed, target_wait_s):
+    scene, expected_s = Scene(seed, programs=70).start(target_wait_s=target_wait_s), []
+    for now in range(40, 70):
+        scene.clock.run_until(now)
+        expected_s.append(scene.front.loop.load().expected_wait_s)
+    scene.clock.run_until(120)
+    cold = (each.turn for each in scene.admissions if each.grounds != "warm" and 40 <= each.turn.arrived_at < 70)
+    assert 0.5 < fmean(expected_s) / fmean(turn.admitted_at - turn.arrived_at for turn in cold) < 2

@@ -4,7 +4,7 @@ from aginfer.scheduler.returns import ReturnTimes
 
 
 def taught(pauses, ongoing=()):
-    times = ReturnTimes(64)
+    times = ReturnTimes()
     for kind, idle_s, returned, count in pauses:
         for _ in range(count):
             times.observe(kind, idle_s, returned=returned)
@@ -13,7 +13,7 @@ def taught(pauses, ongoing=()):
 
 
 def test_with_no_data_a_longer_pause_is_worth_less():
-    rates = [ReturnTimes(64).hit_rate_per_s(None, idle_s) for idle_s in (1, 10, 100, 1000)]
+    rates = [ReturnTimes().hit_rate_per_s(None, idle_s) for idle_s in (1, 10, 100, 1000)]
     assert rates == sorted(set(rates), reverse=True) and rates[-1] > 0
 
 

@@ -83,9 +83,10 @@ def test_a_compacted_history_becomes_the_main_context_once_it_goes_on(tracker):
 
 def test_only_the_latest_side_contexts_are_kept(tracker):
     serve(tracker, "a", prompt(30_000))
-    for number in range(1, 11):
+    for number in range(1, 72):
         program = serve(tracker, "a", prompt(500, number * 90_000), number)
-    assert [context.owner for context in program.contexts] == ["a", "a 8", "a 9", "a 10"] == list(tracker.contexts)
+    assert [context.owner for context in program.contexts] == list(tracker.contexts)
+    assert list(tracker.contexts) == ["a", *(f"a {number}" for number in range(8, 72))]
     assert tracker.take_ended() == [f"a {number}" for number in range(1, 8)]
 
 
@@ -119,11 +120,53 @@ def test_the_longest_idle_makes_room_and_open_programs_never_do(tracker):
     for now, name in enumerate("aba"):
         serve(tracker, name, prompt(5), now)
     for name in "cd":
-        tracker.arrive(name, prompt(5), 5)
+        serve(tracker, name, prompt(5), 5)
     assert tracker.take_ended() == ["b"]
-    tracker.arrive("a", prompt(5), 6)
+    for name in "acd":
+        tracker.arrive(name, prompt(5), 6)
     with pytest.raises(TooManyPrograms):
         tracker.arrive("e", prompt(5), 7)
+
+
+@pytest.mark.parametrize("agents", [1, 3])
+@pytest.mark.parametrize("is_admitted", [False, True])
+def test_requests_that_fail_never_end_a_program_that_was_served(tracker, agents, is_admitted):
+    names = [serve(tracker, f"agent{number}", prompt(500)).id for number in range(agents)]
+    for number in range(25):
+        turn = tracker.arrive(f"retry{number}", prompt(500), number)
+        if is_admitted:
+            tracker.admit(turn, 0, number)
+        tracker.finish(turn, None, number)
+    assert list(tracker.programs)[:agents] == names and len(tracker.programs) == 3
+
+
+@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize("step_tokens", [100, 900])
+def test_rollouts_of_one_prompt_under_one_id_keep_their_kv_as_they_grow_apart(tracker, together, step_tokens):
+    def rollout(number, steps):
+        own = range(number << 20, (number << 20) + steps * step_tokens)
+        return BlockPrompt((range(2000), own), 1, 2000 + len(own))
+
+    for steps in range(12):
+        turns = []
+        for number in range(1, 9):
+            turns.append(turn := tracker.arrive("a", rollout(number, steps), steps))
+            tracker.admit(turn, 0, steps)
+            if not together:
+                tracker.finish(turn, Outcome(), steps)
+        for turn in turns * together:
+            tracker.finish(turn, Outcome(), steps)
+        assert not steps or all(2 * turn.repeated_tokens >= turn.prompt_tokens for turn in turns)
+    assert {turn.repeated_tokens for turn in turns} == {2000 + 10 * step_tokens}
+    assert len({turn.context for turn in turns}) == 8 and not turns[0].program.rewrites
+
+
+def test_side_contexts_expire_while_their_program_goes_on(tracker):
+    serve(tracker, "a", prompt(30_000))
+    serve(tracker, "a", prompt(500, 90_000))
+    serve(tracker, "a", prompt(30_100), 90)
+    tracker.review(101)
+    assert tracker.take_ended() == ["a 1"] and list(tracker.contexts) == ["a"]
 
 
 def test_an_owner_known_only_to_the_engine_is_adopted_as_warm(tracker):

@@ -104,7 +104,7 @@ def test_a_class_at_its_cap_is_late_against_its_own_target_and_is_told_so(world)
 
 
 def overload(world):
-    world.run("resident", 25_000)
+    world.crowd()
     for number in range(20):
         world.send(f"cold-{number}", 9000)
     world.elapse(3)
@@ -142,7 +142,7 @@ def test_an_allowance_that_covers_a_program_is_not_the_limit_however_large_memor
 
 
 def test_an_overload_names_a_wait_only_if_one_is_expected(world):
-    world.run("resident", 90_000)
+    world.run("resident", 900_000)
     world.elapse(1)
     assert world.read()["status"][0].detail.endswith("within the target wait.")
     overload(world)

@@ -1,4 +1,4 @@
-"""Warm programs that fill the cache and keep the engine busy, so that a cold one must wait."""
+"""Warm programs that fill the cache and keep the engine busy."""
 
 import asyncio
 import contextlib
@@ -11,6 +11,8 @@ from harness.stages import until
 
 SIZE = HBM_TOKENS // 8
 COLD_TOKENS = HBM_TOKENS // 2
+HOLDING = "--theta-lo", 0.01, "--theta-hi", 0.02, "--theta-crit", 0.03
+"""With these flags one running turn locks too much of HBM for a cold turn to enter, however fast the engine is."""
 _LONG_TURN_TOKENS = 96
 
 

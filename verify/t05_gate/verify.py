@@ -1,22 +1,23 @@
 """Under overload a cold program is held, and served within its bound, while warm turns pass."""
 
 import asyncio
+import time
 
 from harness.clients import tokens
 from harness.daemons import stack
 from harness.engines import shared_engine
-from harness.overload import COLD_TOKENS, SIZE, overload
+from harness.overload import COLD_TOKENS, HOLDING, SIZE, overload
 from harness.stages import main, until
 
 
 async def stage_cold_waits_for_its_bound_while_warm_pass():
-    async with stack(shared_engine(disk=False), "--max-wait-s", 8) as (daemon, _), overload(daemon) as warm:
+    async with stack(shared_engine(disk=False), "--max-wait-s", 8, *HOLDING) as (daemon, _), overload(daemon) as warm:
         cold = asyncio.create_task(daemon.turn("cold", tokens(COLD_TOKENS)))
         await until(lambda: daemon.is_in_state("cold", "paused"), "the cold turn is held")
         warm.clear()
         await until(lambda: len(warm) >= 10, "warm turns have passed it")
         assert not cold.done() and all(answer.cached == SIZE for answer in warm)
-        assert (await daemon.programs())["cold"]["held_for"] == "no_room"
+        assert (await daemon.programs())["cold"]["held_for"] in ("hbm_locked", "no_room")
         waited_ms = int((await cold).headers["x-aginfer-wait-ms"])
         assert await daemon.metric("gate_wait_seconds_count", grounds="deadline") >= 1
         # The slack covers a busy machine. Without the bound the turn would never enter at all.
@@ -24,8 +25,32 @@ async def stage_cold_waits_for_its_bound_while_warm_pass():
         return f"held for {waited_ms} ms of 8000, while {len(warm)} warm turns passed"
 
 
+async def stage_a_crowd_of_cold_turns_enters_in_order_by_the_budget_while_warm_pass():
+    async with stack(shared_engine(disk=False)) as (daemon, _), overload(daemon) as warm:
+        entered_at = {}
+
+        async def send(number):
+            sent_at = time.monotonic()
+            answer = await daemon.turn(f"cold{number}", tokens(COLD_TOKENS), 1)
+            entered_at[number] = sent_at + int(answer.headers["x-aginfer-wait-ms"]) / 1000
+
+        crowd = []
+        for number in range(8):
+            crowd.append(asyncio.create_task(send(number)))
+            await until(lambda name=f"cold{number}": is_known(daemon, name), "it has arrived")
+        await asyncio.gather(*crowd)
+        assert sorted(entered_at, key=entered_at.get) == list(range(8)) and warm
+        paid = await daemon.metric("gate_wait_seconds_count", grounds="budget")
+        assert paid >= 1 and not await daemon.metric("gate_wait_seconds_count", grounds="open")
+        return f"{paid:.0f} entered by the budget, while {len(warm)} warm turns passed"
+
+
+async def is_known(daemon, name):
+    return name in await daemon.programs()
+
+
 async def stage_held_client_leaves_and_observe_releases():
-    async with stack(shared_engine(disk=False)) as (daemon, engine), overload(daemon):
+    async with stack(shared_engine(disk=False), *HOLDING) as (daemon, engine), overload(daemon):
         leaver = asyncio.create_task(daemon.turn("leaver", tokens(COLD_TOKENS)))
         stayer = asyncio.create_task(daemon.turn("stayer", tokens(COLD_TOKENS)))
         for name in ("leaver", "stayer"):

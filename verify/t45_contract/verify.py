@@ -26,9 +26,6 @@ DEPARTURES = {
     "a_reply_takes_room_as_it_grows": "A reply takes all of its room when it starts.",
     "the_state_counts_hits_by_tier": "It counts no hits by tier, which only the daemon's metrics read.",
     "a_context_comes_back_to_hbm_on_order": "It ignores an order to load into HBM, which the scheduler never gives.",
-    "the_state_lists_the_paused": "Its state lists no paused program.",
-    "an_older_stamp_changes_nothing": "Its latest hint wins, whatever the stamp.",
-    "a_hint_expires": "Its hints and marks never expire.",
 }
 
 

@@ -10,7 +10,8 @@ import httpx
 import structlog
 
 from aginfer.errors import DeploymentError
-from aginfer.scheduler.loop import READ_INTERVAL_S, ControlLoop
+from aginfer.scheduler.loop import ControlLoop
+from aginfer.scheduler.settings import READ_INTERVAL_S
 from aginfer.scheduler.view import EngineView, memory_tokens
 
 log = structlog.get_logger()

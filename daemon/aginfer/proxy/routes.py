@@ -123,9 +123,9 @@ class Proxy:
         self.set_classes(Classes())
 
     def set_classes(self, classes: Classes) -> None:
-        """Turns that have arrived keep their terms."""
         self._callers = Callers(self._settings.engine_api_key, classes, self._settings.target_wait_s)
         self.classes = {TrafficClass().name: TrafficClass()} | classes.by_name
+        self._loop.set_classes(self.classes.values())
         for name in self.classes:
             self._metrics.add_class(name)
 

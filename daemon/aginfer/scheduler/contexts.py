@@ -4,24 +4,31 @@ from aginfer.scheduler.model import Context, Program, Prompt, Turn
 
 _SHORTEST_TOKENS = 256
 """Prompts are compared in blocks of about this size, so a shorter context cannot be told from another."""
-_MOST_SIDE_CONTEXTS = 3
+_CONTINUED_SHARE = 0.8
+_MOST_SIDE_CONTEXTS = 64
 
 
 def continued(program: Program, prompt: Prompt, scale: float) -> tuple[Context | None, int]:
-    """The context of which the prompt repeats the most, if that is half of it or more, and the tokens repeated."""
-    best, most = None, 0
+    """The idle context that the prompt continues, if any, and the tokens that it repeats.
+
+    A prompt that departs from a context, or runs beside its open turn, is a branch. That gets a context of its own, or
+    rollouts of one prompt would each take the KV from under the last.
+    """
+    best, best_key = None, (False, 0)
     for context in program.contexts:
         if context.prompt:
             repeated = round(scale * prompt.repeats(context.prompt))
         else:
             # One adopted from the engine has no prompt on record, and is taken to continue.
             repeated = min(round(scale * prompt.tokens), context.tokens)
-        if repeated > most and 2 * repeated >= context.tokens:
-            best, most = context, repeated
+        key = not context.turns and repeated >= _CONTINUED_SHARE * context.tokens, repeated
+        if repeated and key > best_key and 2 * repeated >= context.tokens:
+            best, best_key = context, key
+    continues, most = best_key
     main = program.main
     if best is None and main.tokens < _SHORTEST_TOKENS and all(t.prompt_tokens < _SHORTEST_TOKENS for t in main.turns):
         return main, 0
-    return best, most
+    return best if continues else None, most
 
 
 def note_served(turn: Turn, tokens: int) -> None:
@@ -37,7 +44,7 @@ def note_served(turn: Turn, tokens: int) -> None:
     elif is_new:
         takes_over = 2 * tokens >= main.tokens
         # A prompt that dwarfs the main one shows that to have been a side call.
-        program.rewrites += takes_over and tokens <= 2 * main.tokens
+        program.rewrites += takes_over and tokens <= 2 * main.tokens and not turn.repeated_tokens
     else:
         takes_over = context.served_at > main.served_at
         program.rewrites = 0

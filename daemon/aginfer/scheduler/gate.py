@@ -1,24 +1,29 @@
-"""Which held turns enter one data-parallel rank. Warm ones pass, and cold ones wait in line for room or a swap."""
+"""Which held turns enter one data-parallel rank, and why the others wait.
+
+1. The *fill* is the KV of the turns in the engine, over HBM. Nothing enters an engine that is full.
+2. A *warm* turn, whose KV is in memory, needs nothing more. What it misses is charged to the budget.
+3. *Cold* turns wait in one *line*. Its head enters if memory has room for it, or else if the budget is not in debt.
+   One cold prefill runs at a time.
+4. The *budget* is GPU time. It earns what the batch leaves unused, or what the line needs to meet its target.
+
+`_obstacle` has every reason for which a turn is held.
+"""
 
 import math
 from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from aginfer.scheduler.budget import Outlook, SwapBudget
-from aginfer.scheduler.capacity import Capacity
-from aginfer.scheduler.classes import TrafficClass
-from aginfer.scheduler.forecast import forecast
-from aginfer.scheduler.line import Line
 from aginfer.scheduler.model import Turn
 from aginfer.scheduler.needs import Need
 from aginfer.scheduler.settings import PolicySettings
-from aginfer.scheduler.shares import Shares
-from aginfer.scheduler.spacing import Spacing
+from aginfer.scheduler.shares import Account, FairQueue, Shares
+from aginfer.scheduler.snapshot import Snapshot
+from aginfer.scheduler.view import memory_tokens
 
-Grounds = Literal["open", "warm", "room", "idle", "deadline"]
+Grounds = Literal["open", "warm", "room", "budget", "idle", "deadline"]
 Obstacle = Literal[
     "no_room",
     "swap_budget",
@@ -29,12 +34,10 @@ Obstacle = Literal[
     "engine_full",
     "class_cap",
     "fair_share",
+    "no_state",
 ]
-
-_BACKLOG_SHARE = 0.01
-"""A cold turn enters when the one before it has this share of the target wait to go, so warm ones get in between."""
-_LEAST_FAVOUR = 0.7
-"""An account that is ahead finds the engine full sooner, but not so soon that batches shrink."""
+_LEAST_MISS_SHARE = 0.5
+"""Of the GPU, what an account's misses may take however small its share is, since others seldom use all of theirs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,184 +47,288 @@ class Admission:
     cached_tokens: int = 0
 
 
-class Gate:
-    """A pass calls `plan`, and then `release`. Between passes, turns that come and go call only for the latter."""
+class Budget:
+    """Seconds of GPU time for turns that push others out of memory."""
 
-    capacity: Capacity
+    def __init__(self) -> None:
+        self.balance_s = 0.0
+        self._most_s = 0.0
+        self._for_warm_s = 0.0
+        """What warm turns may still be charged. They do not ask first, so the line is left half of all earnings."""
 
-    def __init__(self, settings: PolicySettings, shares: Shares) -> None:
-        self._settings = settings
-        self._shares = shares
-        self._line = Line()
-        self._budget = SwapBudget(settings)
-        self._spacing = Spacing(settings.target_wait_s)
-        self._was_idle = self._on_credit = self._may_pass = False
-        self._now, self._outlook = 0.0, Outlook()
-        self._head: Need | None = None
-        self._overdue: list[Need] = []
-        self._late: dict[TrafficClass, set[Turn]] = defaultdict(set)
-        self.warm: dict[Turn, Need] = {}
-        self.cold: dict[Turn, Need] = {}
-        """The line, in order."""
-        self.reading: dict[Turn, Need] = {}
-        """Those that have left the line, and pass as warm once they have been read from disk."""
-        self.expected_at: dict[Turn, float] = {}
+    def earn(self, seconds: float, most_s: float) -> None:
+        self._most_s = most_s
+        self._for_warm_s = min(most_s, self._for_warm_s + seconds / 2)
+        self.spend(-seconds)
+
+    def allows(self, *, on_credit: bool) -> bool:
+        """Whatever the next turn costs, so that a large one is never passed over."""
+        return self.balance_s >= -self._most_s * on_credit
+
+    def spend(self, seconds: float) -> None:
+        """Debt is bounded too, since a young cost model can be far out."""
+        self.balance_s = max(-2 * self._most_s, min(self._most_s, self.balance_s - seconds))
+
+    def spend_on_warm(self, seconds: float) -> None:
+        seconds = min(seconds, self._for_warm_s)
+        self._for_warm_s -= seconds
+        self.spend(seconds)
+
+
+class Batch:
+    """The turns that are in the engine."""
+
+    def __init__(self, snapshot: Snapshot, earlier: "Batch | None") -> None:
+        self._rank = snapshot.rank
+        self._turns: dict[Turn, tuple[float, str]] = {}
+        self.by_class: Counter[str] = Counter()
+        self.tokens = 0.0
+        for turn in snapshot.in_engine:
+            self.add(turn, snapshot.working_set[turn.context] / len(turn.context.turns))
+        # Replies that outgrow what was expected show only in the engine's own count, and so do other clients' requests.
+        is_new_reading = earlier is None or earlier._rank is not self._rank
+        locked_tokens = self._rank.tiers["hbm"].locked_tokens
+        self._unexpected_tokens: float = (
+            max(0.0, locked_tokens - self.tokens) if is_new_reading or not earlier else earlier._unexpected_tokens
+        )
+
+    def __len__(self) -> int:
+        return len(self._turns)
+
+    def __iter__(self) -> Iterator[Turn]:
+        return iter(self._turns)
 
     @property
-    def is_due(self) -> bool:
-        """Whether the line must move now, for all of it to be served by its deadlines."""
-        return any(turns and not self._is_capped(each) for each, turns in self._late.items())
+    def fill(self) -> float:
+        by_tokens = (self.tokens + self._unexpected_tokens) / self._rank.tiers["hbm"].capacity_tokens
+        return max(by_tokens, len(self._turns) / (self._rank.max_running or math.inf))
 
-    def plan(self, needs: list[Need], capacity: Capacity, now: float) -> None:
-        waiting_share = min(1.0, len(self.cold) / max(1, capacity.contexts))
-        was_full = any(self._engine_obstacle(need) == "engine_full" for need in self.warm.values())
-        part = self._shares.part_of({need.account for need in self.cold.values()}) or 1.0
-        self._budget.earn(now, self._outlook, waiting_share, part, was_idle=self._was_idle, was_full=was_full)
-        self._spacing.advance(now)
-        self.capacity, self._now, was_reading, cold = capacity, now, self.reading, []
+    def add(self, turn: Turn, prompt_tokens: float) -> None:
+        tokens, name = self._turns[turn] = prompt_tokens + turn.expected_output_tokens, turn.terms.traffic_class.name
+        self.tokens += tokens
+        self.by_class[name] += 1
+
+    def discard(self, turn: Turn) -> None:
+        if turn in self._turns:
+            tokens, name = self._turns.pop(turn)
+            self.tokens -= tokens
+            self.by_class[name] -= 1
+
+
+class Gate:
+    """Each pass gives it a new snapshot. Until the next, it keeps the accounts itself as turns come and go."""
+
+    def __init__(self, settings: PolicySettings, shares: Shares, snapshot: Snapshot) -> None:
+        self._settings = settings
+        self._shares = shares
+        self._queue = FairQueue(shares)
+        self.budget = Budget()
+        self._paid_s: dict[Turn, float] = {}
+        self._prefill_ends_at: dict[Turn, float] = {}
+        self._rests_until: dict[Account, float] = {}
+        """When each account's next miss may start."""
+        self._overdue: list[Need] = []
+        self._on_credit = False
+        self.snapshot = snapshot
+        self.batch = Batch(snapshot, None)
+        self.room_tokens = snapshot.room_tokens
+        self.warm: dict[Turn, Need] = {}
+        self.line: dict[Turn, Need] = {}
+        """In order."""
+        self.reading: dict[Turn, Need] = {}
+        """Those that have left the line, and pass as warm once they have been read from disk."""
+        self.served_s = 0.0
+        """The reads and prefills of all the turns that have left the line."""
+
+    def update(self, snapshot: Snapshot, needs: Iterable[Need]) -> None:
+        now, was_reading, cold = snapshot.now, self.reading, []
+        self.budget.earn((now - self.snapshot.now) * self._earning_share(now), snapshot.refill_s)
+        self.snapshot, self.batch, self.room_tokens = snapshot, Batch(snapshot, self.batch), snapshot.room_tokens
+        self._prefill_ends_at = {turn: at for turn, at in self._prefill_ends_at.items() if at > now}
+        self._rests_until = {account: at for account, at in self._rests_until.items() if at > now}
         self.warm, self.reading, self._overdue = {}, {}, []
         for need in needs:
-            if now >= self._settings.limit(need.turn):
+            if now >= self._settings.deadline(need.turn):
                 self._overdue.append(need)
-            elif need.is_warm:
+            elif self.is_warm(need):
                 self.warm[need.turn] = need
             elif need.stored_tokens and need.turn in was_reading:
                 self._read(need)
             else:
                 cold.append(need)
-        self.cold = {need.turn: need for need in self._line.order(cold, now)}
-        self._look_ahead()
-
-    def _look_ahead(self) -> None:
-        """Turns whose class is at its cap take no part, but are late as soon as it is not."""
-        moving = [need for need in self.cold.values() if not self._is_capped(need.turn.terms.traffic_class)]
-        expected_at, self._outlook = forecast(moving, self.capacity, self._budget, self._now)
-        self.expected_at = dict.fromkeys(self.cold, self._now) | expected_at
-        self._late.clear()
-        for turn, need in self.cold.items():
-            if self.expected_at[turn] >= need.deadline:
-                self._late[turn.terms.traffic_class].add(turn)
-        self._may_pass = not self.is_due
+        self.line = {need.turn: need for need in self._queue.order(cold, lambda need: self.is_late(need, now))}
         # A class that is late borrows against the waits of a lighter one.
-        lightest = min((need.account.weight for need in moving), default=math.inf)
-        self._on_credit = any(each.weight > lightest and not self._is_capped(each) for each in self._late)
+        lightest = self._shares.lightest_weight
+        self._on_credit = any(
+            need.turn.terms.traffic_class.weight > lightest and self.is_late(need, now) for need in self.moving()
+        )
 
-    def add_warm(self, need: Need) -> None:
-        self.warm[need.turn] = need
+    def add(self, need: Need) -> None:
+        """For a turn that has just arrived. A cold one stands at the end of the line until the next pass."""
+        (self.warm if self.is_warm(need) else self.line)[need.turn] = need
 
-    def remove(self, turn: Turn, unforeseen_s: float = 0.0) -> None:
-        """`unforeseen_s` went to rebuilding what the turn was expected to find."""
-        if turn in self.capacity.turns:
-            self._budget.spend_on_warm(unforeseen_s)
-        for waiting in (self.warm, self.cold, self.reading):
-            waiting.pop(turn, None)
-        self._late[turn.terms.traffic_class].discard(turn)
-        self.capacity.leave(turn)
+    def remove(self, turn: Turn, missed_s: float, now: float) -> None:
+        """`missed_s` went to rebuilding what the turn was expected to find."""
+        self.budget.spend_on_warm(missed_s)
+        # A turn cannot have cost more than its time in the engine, so one that is refused there costs nothing.
+        if (paid_s := self._paid_s.pop(turn, 0.0)) and turn.admitted_at is not None:
+            self.budget.spend(min(0.0, now - turn.admitted_at - paid_s))
+        for each in (self.warm, self.line, self.reading, self._prefill_ends_at):
+            each.pop(turn, None)
+        self.batch.discard(turn)
 
-    def release(self) -> list[Admission]:
-        admissions = [self._admit(need, grounds) for need, grounds in self._ready()]
-        self._was_idle, self._may_pass = not self.capacity.turns, False
-        self._head = next(self._front(), None)
-        return admissions
+    def release(self, now: float) -> list[Admission]:
+        return [self._admit(need, grounds, now) for need, grounds in self._ready(now)]
 
-    def obstacle(self, turn: Turn) -> Obstacle | None:
+    def obstacle(self, turn: Turn) -> Obstacle:
+        now = self.snapshot.now
         if turn in self.reading:
             return "disk_read"
         if need := self.warm.get(turn):
-            return self._engine_obstacle(need)
-        if (need := self.cold.get(turn)) is None:
-            return None
-        if aside := self._stands_aside(need):
-            return aside
-        return "in_line" if self.is_due and need is not self._head else self._obstacle(need)
+            return self._obstacle(need, now) or "in_line"
+        if (need := self.line.get(turn)) and (self._stands_aside(need, now) or need is self._head(now)):
+            return self._obstacle(need, now) or "in_line"
+        return "in_line"
 
-    def _ready(self) -> Iterator[tuple[Need, Grounds]]:
+    def front(self) -> list[Need]:
+        """The turns in line that a disk should make room for now."""
+        front, seconds = [], 0.0
+        for need in self.moving():
+            if seconds >= self._settings.disk_lead_s or (self.warm and not self.is_late(need, self.snapshot.now)):
+                break
+            front.append(need)
+            seconds += need.read_s + need.prefill_s
+        return front
+
+    # The rules
+
+    def is_warm(self, need: Need) -> bool:
+        settings, turn = self._settings, need.turn
+        if need.hit_tokens < settings.warm_share * turn.repeated_tokens:
+            return False
+        if not need.is_miss:
+            return True
+        small_tokens = settings.small_share * memory_tokens(self.snapshot.rank)
+        return max(need.room_tokens, turn.prompt_tokens - need.hit_tokens) <= small_tokens
+
+    def is_late(self, need: Need, now: float) -> bool:
+        """Whether its first token would come after its target, if it entered now."""
+        wait_s = now - need.turn.queued_at + need.read_s + need.prefill_s
+        return wait_s >= self._settings.target_s(need.turn.terms.traffic_class)
+
+    @property
+    def spare_share(self) -> float:
+        """Of the GPU. A small batch takes nearly as long as a large one, so this much can go to prefills for little."""
+        return max(0.0, 1 - self.batch.fill / self._settings.fed_fill)
+
+    def _earning_share(self, now: float) -> float:
+        settings, needed = self._settings, 0.0
+        for need in self.moving():
+            if needed >= settings.line_share:
+                break
+            target_s = settings.target_s(need.turn.terms.traffic_class)
+            needed += settings.line_share if self.is_late(need, now) else self._price_s(need) / target_s
+        return max(self.spare_share, min(settings.line_share, needed))
+
+    def _price_s(self, need: Need) -> float:
+        """Of entering without room. What is read from disk pushes as much out, which may have to be rebuilt."""
+        return need.prefill_s + need.stored_tokens * self.snapshot.rebuild_token_s
+
+    def _obstacle(self, need: Need, now: float) -> Obstacle | None:
+        """For a warm turn, or the head of the line."""
+        settings, turn, hbm = self._settings, need.turn, self.snapshot.rank.tiers["hbm"]
+        if aside := self._stands_aside(need, now):
+            return aside
+        if not self.batch and not need.stored_tokens:
+            return None
+        if turn not in self.warm:
+            is_late = self.is_late(need, now)
+            if need.room_tokens > self.room_tokens and not self.budget.allows(on_credit=self._on_credit):
+                return "swap_budget" if is_late else "no_room"
+            if need.stored_tokens:
+                return (
+                    "disk_read" if sum(each.read_s for each in self.reading.values()) > settings.disk_lead_s else None
+                )
+            if hbm.locked_tokens > settings.thresholds.theta_crit * hbm.capacity_tokens and not is_late:
+                return "hbm_locked"
+            if max(self._prefill_ends_at.values(), default=now) - now > settings.prefill_lead_s:
+                return "prefill_backlog"
+        is_light = turn.terms.traffic_class.weight < settings.heaviest_weight
+        return "engine_full" if self.batch.fill >= (settings.light_fill if is_light else settings.full_fill) else None
+
+    def _stands_aside(self, need: Need, now: float) -> Obstacle | None:
+        """What is its own class's or key's doing holds up nobody behind it."""
+        if self._is_capped(need):
+            return "class_cap"
+        if self._rests_until and self.batch and (need.is_miss or need.turn not in self.warm):
+            rest_s = self._rests_until.get(self._shares.account(need.turn.terms), now) - now
+            return "fair_share" if rest_s > self._settings.prefill_lead_s else None
+        return None
+
+    def _is_capped(self, need: Need) -> bool:
+        traffic_class = need.turn.terms.traffic_class
+        cap = traffic_class.max_running
+        return cap is not None and self.batch.by_class[traffic_class.name] >= cap
+
+    # The order
+
+    def moving(self) -> Iterator[Need]:
+        return (need for need in self.line.values() if not self._is_capped(need))
+
+    def _head(self, now: float) -> Need | None:
+        return next((need for need in self.line.values() if not self._stands_aside(need, now)), None)
+
+    def _ready(self, now: float) -> Iterator[tuple[Need, Grounds]]:
         while self._overdue:
             yield self._overdue.pop(0), "deadline"
-        warm, head = sorted(self.warm.values(), key=self._engine_order), next(self._front(), None)
-        ahead = bisect_left(warm, self._engine_order(head), key=self._engine_order) if head else 0
-        yield from self._passing(warm[:ahead])
-        while need := next((need for need in self._front() if self._obstacle(need) is None), None):
-            self._line.note_served(self.cold.pop(need.turn))
-            self._late[need.turn.terms.traffic_class].discard(need.turn)
-            if need.stored_tokens:
-                self._read(need)
+        place = self._place_in_full_engine(now)
+        warm, head = sorted(self.warm.values(), key=place), self._head(now)
+        ahead = bisect_left(warm, place(head), key=place) if head and warm else 0
+        yield from ((need, "warm") for need in warm[:ahead] if not self._obstacle(need, now))
+        while (head := self._head(now)) and not self._obstacle(head, now):
+            has_room = head.room_tokens <= self.room_tokens
+            self._leave_line(head, has_room)
+            if head.stored_tokens:
+                self._read(head)
             else:
-                yield need, "idle" if not self.capacity.turns else "room" if self.capacity.fits(need) else "deadline"
-        yield from self._passing(warm[ahead:])
+                yield head, "idle" if not self.batch else "room" if has_room else "budget"
+        yield from ((need, "warm") for need in warm[ahead:] if not self._obstacle(need, now))
 
-    def _passing(self, warm: list[Need]) -> Iterator[tuple[Need, Grounds]]:
-        return ((self.warm.pop(need.turn), "warm") for need in warm if self._engine_obstacle(need) is None)
+    def _place_in_full_engine(self, now: float) -> Callable[[Need], tuple[float, float, float]]:
+        """First the account that is furthest behind its share. No priority passes a turn that is late."""
 
-    def _front(self) -> Iterator[Need]:
-        """The head of the line. While nobody is due, a pass also looks behind it for turns that fit."""
-        for need in self.cold.values():
-            if not self._stands_aside(need):
-                yield need
-                if not self._may_pass:
-                    return
+        def place(need: Need) -> tuple[float, float, float]:
+            terms = need.turn.terms
+            priority = math.inf if self.is_late(need, now) else terms.priority
+            return -self._shares.boost(terms), -priority, need.turn.queued_at
 
-    def _stands_aside(self, need: Need) -> Obstacle | None:
-        """What is its own class's or key's doing must hold up no other's."""
-        if self._is_capped(need.turn.terms.traffic_class):
-            return "class_cap"
-        return "fair_share" if need.account in self._spacing.rest_s and self.capacity.turns else None
+        return place
 
-    def _obstacle(self, need: Need) -> Obstacle | None:
-        capacity, settings, fits = self.capacity, self._settings, self.capacity.fits(need)
-        if need.stored_tokens:
-            may_swap = self.is_due and capacity.rank.disk_allowance_tokens is not None and not capacity.disk_keeps
-            if not fits and not may_swap:
-                return "no_room"
-            return "disk_read" if capacity.reads_s > settings.lookahead_s else None
-        if not capacity.turns:
-            return None
-        if not fits and (capacity.disk_keeps or not self.is_due):
-            return "no_room"
-        hbm = capacity.rank.tiers["hbm"]
-        if not self.is_due and hbm.locked_tokens > settings.thresholds.theta_crit * hbm.capacity_tokens:
-            return "hbm_locked"
-        if need.price_s(fits=fits) and not self._budget.allows(on_credit=self._on_credit):
-            return "swap_budget"
-        if capacity.backlog_s > _BACKLOG_SHARE * settings.target_wait_s:
-            return "prefill_backlog"
-        return self._engine_obstacle(need)
+    # The accounts
 
-    def _engine_obstacle(self, need: Need) -> Obstacle | None:
-        if self._is_capped(need.turn.terms.traffic_class):
-            return "class_cap"
-        is_flooding = self._spacing.small_s.get(need.account, 0.0) > _BACKLOG_SHARE * self._settings.target_wait_s
-        if is_flooding and need.is_warm and need.is_miss and self.capacity.turns:
-            return "prefill_backlog"
-        # KV that queues in the engine cannot go to disk, and so keeps the line from its room.
-        rank, fill = self.capacity.rank, 1.0 if self.capacity.disk_keeps else self._settings.engine_fill
-        fill *= max(_LEAST_FAVOUR, need.account.favour)
-        is_full = rank.queued and self.capacity.engine_tokens >= fill * rank.tiers["hbm"].capacity_tokens
-        return "engine_full" if is_full else None
-
-    def _is_capped(self, traffic_class: TrafficClass) -> bool:
-        cap = traffic_class.max_running
-        return cap is not None and self.capacity.class_turns[traffic_class.name] >= cap
-
-    def _admit(self, need: Need, grounds: Grounds) -> Admission:
-        capacity, turn = self.capacity, need.turn
-        if need.is_warm:
-            self._budget.spend_on_warm(need.rebuild_s)
-        else:
-            self._budget.spend(need.price_s(fits=self.capacity.fits(need)))
-            capacity.backlog_s += need.prefill_s
-        self._shares.charge(need.account, need.prefill_s)
-        self._spacing.count(need)
-        capacity.take_room(need)
-        capacity.enter(turn, need.missing_tokens + min(need.cached_tokens, turn.repeated_tokens))
-        return Admission(turn, grounds, need.cached_tokens)
+    def _leave_line(self, need: Need, has_room: bool) -> None:
+        self._queue.note_served(self.line.pop(need.turn))
+        self.served_s += need.read_s + need.prefill_s
+        if not has_room:
+            before_s = self.budget.balance_s
+            self.budget.spend(self._price_s(need))
+            self._paid_s[need.turn] = before_s - self.budget.balance_s
 
     def _read(self, need: Need) -> None:
-        self.capacity.take_room(need)
-        self.capacity.reads_s += need.read_s
+        self.room_tokens -= need.room_tokens
         self.reading[need.turn] = need
 
-    def _engine_order(self, need: Need) -> tuple[float, float, float]:
-        """Who gets the room in a full engine, warm or cold. No priority passes a turn that is past its deadline."""
-        priority = math.inf if self._now >= need.deadline else need.turn.terms.priority
-        return -need.account.favour, -priority, need.turn.queued_at
+    def _admit(self, need: Need, grounds: Grounds, now: float) -> Admission:
+        turn, prefill_s = need.turn, min(need.prefill_s, self.snapshot.refill_s)
+        if self.warm.pop(turn, None):
+            self.budget.spend_on_warm(need.rebuild_s)
+        else:
+            self._prefill_ends_at[turn] = max(self._prefill_ends_at.values(), default=now) + prefill_s
+        # Misses that have room cost the budget nothing, yet a flood of them would leave other keys no GPU.
+        account = self._shares.account(turn.terms)
+        if need.is_miss and account.share < 1:
+            rest_s = prefill_s / max(account.share, _LEAST_MISS_SHARE)
+            self._rests_until[account] = max(now, self._rests_until.get(account, now)) + rest_s
+        self.room_tokens -= need.room_tokens
+        self.batch.add(turn, turn.prompt_tokens - max(0, need.cached_tokens - turn.repeated_tokens))
+        return Admission(turn, grounds, need.cached_tokens)

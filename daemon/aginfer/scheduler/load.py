@@ -1,42 +1,84 @@
 """How near a data-parallel rank is to what it can carry within the target wait."""
 
+import math
 from dataclasses import dataclass
+from statistics import fmean
 
-from aginfer.scheduler.costs import CostModel
 from aginfer.scheduler.gate import Gate
 from aginfer.scheduler.settings import PolicySettings
+from aginfer.scheduler.snapshot import Snapshot
 from aginfer.scheduler.view import memory_tokens
+
+_SMOOTHING_HORIZONS = 0.25
+"""Agents come and go in bursts, and an autoscaler must not follow those."""
 
 
 @dataclass(frozen=True, slots=True)
 class Load:
     ratio: float = 0.0
-    """Demand over what can be carried. It grows in step with the number of agents."""
+    """Demand over what can be carried, by memory or by compute, whichever binds."""
     expected_wait_s: float = 0.0
     """For a cold turn that joined the line now."""
 
 
-def load_of(gate: Gate, costs: CostModel, settings: PolicySettings, now: float) -> Load:
-    capacity, line, target_s = gate.capacity, gate.cold.values(), settings.target_wait_s
-    rank = capacity.rank
-    memory = settings.fill * memory_tokens(rank)
-    sizes = [need.turn.prompt_tokens for need in line] or [turn.prompt_tokens for turn in capacity.turns]
-    # Memory carries the working set, and swaps carry as much more as they can bring in within the target.
-    swap_token_s = costs.rebuild_token_s(sum(size * size for size in sizes) // max(1, sum(sizes))) / settings.swap_share
-    if capacity.disk_keeps:
-        swap_token_s = rank.disk_read_token_s + rank.disk_write_token_s or swap_token_s
-    carried_tokens = memory + (target_s / swap_token_s if swap_token_s else 0.0)
-    demand_tokens = memory - capacity.room_tokens + sum(need.missing_tokens for need in line)
-    # Where windows or states are the limit, a context counts as its part of their pool.
-    if rank.max_contexts:
-        demand_tokens = max(demand_tokens, capacity.contexts * memory_tokens(rank) / rank.max_contexts)
-    # The GPU may be the limit with memory to spare.
-    queued_s = max((now - turn.queued_at for turn in gate.warm if gate.obstacle(turn) == "engine_full"), default=0.0)
-    backlog_s = max(queued_s, capacity.backlog_s + sum(need.prefill_s for need in line))
+class _Mean:
+    """Over recent time."""
 
-    wait_s = max([now, *gate.expected_at.values()]) - now
-    if line and not capacity.fits(next(reversed(line))):
-        wait_s = max(wait_s, target_s)
-    if settings.max_wait_s is not None:
-        wait_s = min(wait_s, settings.max_wait_s)
-    return Load(max(demand_tokens / carried_tokens, backlog_s / target_s), wait_s)
+    def __init__(self) -> None:
+        self._sum = self._weight = 0.0
+
+    def add(self, value: float, seconds: float, memory_s: float) -> float:
+        kept = math.exp(-seconds / memory_s)
+        self._sum, self._weight = self._sum * kept + value * seconds, self._weight * kept + seconds
+        return self._sum / self._weight if self._weight else value
+
+
+class LoadMeter:
+    def __init__(self, settings: PolicySettings, now: float) -> None:
+        self._settings = settings
+        self._observed_at, self._served_s, self._had_line = now, 0.0, False
+        self._ratio, self._spare, self._pace = _Mean(), _Mean(), _Mean()
+        self.load = Load()
+
+    def observe(self, gate: Gate) -> None:
+        settings, snapshot, line = self._settings, gate.snapshot, list(gate.moving())
+        elapsed_s, memory_s = snapshot.now - self._observed_at, _SMOOTHING_HORIZONS * snapshot.horizon_s
+        served_s, line_s = gate.served_s - self._served_s, sum(need.read_s + need.prefill_s for need in line)
+        # The most patient class is the one whose waits stretch.
+        classes = (context.terms.traffic_class for context in snapshot.working_set)
+        target_s = max(map(settings.target_s, classes), default=settings.target_wait_s)
+
+        share = max(settings.line_share, self._spare.add(gate.spare_share, elapsed_s, snapshot.horizon_s))
+        demand_tokens = settings.memory_share * memory_tokens(snapshot.rank) - gate.room_tokens
+        demand_tokens += sum(need.room_tokens for need in line)
+        by_memory = demand_tokens / self._carried_tokens(snapshot, share, target_s)
+        ratio = max(by_memory, _by_batches(gate, target_s), line_s / target_s)
+
+        # The line's pace is measured only while there is one.
+        waited_s = elapsed_s * self._had_line
+        pace = self._pace.add(served_s / waited_s if waited_s else share, waited_s, snapshot.horizon_s)
+        oldest_s = max((snapshot.now - need.turn.queued_at for need in line), default=0.0)
+        wait_s = max(oldest_s, line_s / (max(pace, settings.line_share) or 1.0))
+        self._observed_at, self._served_s, self._had_line = snapshot.now, gate.served_s, bool(line)
+        most_s = math.inf if settings.max_wait_s is None else settings.max_wait_s
+        self.load = Load(self._ratio.add(ratio, elapsed_s, memory_s), min(wait_s, most_s))
+
+    def _carried_tokens(self, snapshot: Snapshot, share: float, target_s: float) -> float:
+        """Memory carries the working set, and as much more as can be brought in within the target."""
+        rank = snapshot.rank
+        tokens_per_s = share / snapshot.rebuild_token_s if snapshot.rebuild_token_s else 0.0
+        if (trip_token_s := rank.disk_read_token_s + rank.disk_write_token_s) and not rank.disk_fault:
+            tokens_per_s = max(tokens_per_s, 1 / trip_token_s)
+        return self._settings.memory_share * memory_tokens(rank) + target_s * tokens_per_s or 1.0
+
+
+def _by_batches(gate: Gate, target_s: float) -> float:
+    """The engine carries one batch, and as many more as it gets through within the target."""
+    if not gate.batch:
+        return 0.0
+    rank, now = gate.snapshot.rank, gate.snapshot.now
+    step_s = rank.decode.seconds / max(1, rank.decode.steps)
+    ages_s = {turn: 0.0 if turn.admitted_at is None else now - turn.admitted_at for turn in gate.batch}
+    turn_s = fmean(max(age_s, turn.expected_output_tokens * step_s) for turn, age_s in ages_s.items())
+    batches = gate.batch.fill * (1 + len(gate.warm) / len(gate.batch))
+    return batches * turn_s / (turn_s + target_s)

@@ -1,10 +1,12 @@
 """The control loop: on any event, decide, then act. It does no I/O, so the simulator runs it too."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterable
 from typing import Literal, Protocol
 
 from aginfer.protocol import Support
+from aginfer.scheduler.classes import TrafficClass
 from aginfer.scheduler.gate import Admission
 from aginfer.scheduler.load import Load
 from aginfer.scheduler.model import Outcome, Turn
@@ -15,10 +17,11 @@ from aginfer.settings import Mode
 
 Verdict = Literal["admitted", "draining", "aborted"]
 
-READ_INTERVAL_S = 0.25
 STALE_AFTER_S = 15.0
 """The engine answers between scheduler steps, and a step of a long prefill can take seconds."""
 _LONGEST_SLEEP_S = 0.5
+_PAUSE_S = 2.0
+"""A pass that is this late shows that the daemon itself was stopped."""
 _REST_FACTOR = 9
 """The loop rests this many times as long as a pass took, so that relaying keeps nine tenths of the core."""
 
@@ -43,6 +46,11 @@ class ControlLoop:
         self._effects = effects
         self._view: EngineView | None = None
         self._is_in_contact = False
+        self._has_failed = False
+        """The latest reading did. With neither this nor contact, the engine has yet to be asked."""
+        self._silent_since = clock.time()
+        """The latest reading, or when the daemon started or woke, since only the engine's own silence counts."""
+        self._was_paused = False
         self._waiters: dict[Turn, Callable[[Verdict], None]] = {}
         self._next_pass_at, self._rests_until = math.inf, -math.inf
         self.policy = policy
@@ -61,16 +69,18 @@ class ControlLoop:
             self._clock.call_later(at - now, lambda: self._pass() if at == self._next_pass_at else None)
 
     def _pass(self) -> None:
-        now, self._next_pass_at = self._clock.time(), math.inf
+        is_blind, now, self._next_pass_at = self._is_blind(), self._clock.time(), math.inf
         self.tracker.review(now)
-        view = self._view_to_act_on()
-        decisions = self.policy.decide(view, now)
+        view, deadline = None if is_blind else self._view, self.policy.settings.deadline
+        if is_blind or view:
+            decisions = self.policy.decide(view, now)
+        else:
+            decisions = Decisions([Admission(turn, "deadline") for turn in self._waiters if deadline(turn) <= now])
         self._admit(decisions.admissions)
         took_s = self._clock.time() - now
         self._effects.on_pass(decisions, view, took_s)
         self._rests_until = now + took_s * (1 + _REST_FACTOR)
-        limit = min(map(self.policy.settings.limit, self._waiters), default=math.inf)
-        self.wake(min(_LONGEST_SLEEP_S, limit - now))
+        self.wake(min(_LONGEST_SLEEP_S, min(map(deadline, self._waiters), default=math.inf) - now))
 
     @property
     def takes_orders(self) -> bool:
@@ -79,19 +89,24 @@ class ControlLoop:
     @property
     def view(self) -> EngineView | None:
         """The engine's state, if the latest reading worked and is fresh."""
-        return self._fresh_view() if self._is_in_contact else None
+        view = self._view
+        return view if view and self._is_in_contact and self._clock.time() - view.read_at < STALE_AFTER_S else None
 
     @property
     def last_view(self) -> EngineView | None:
         """However old. It is to be shown, and not acted on."""
         return self._view
 
-    def _fresh_view(self) -> EngineView | None:
-        return self._view if self._view and self._clock.time() - self._view.read_at < STALE_AFTER_S else None
+    def _is_blind(self) -> bool:
+        """Whether the gate is open. One failed reading must not release a whole line, so that keeps to the last."""
+        self._notice_pause()
+        if self.mode != "active" or self._clock.time() - self._silent_since >= STALE_AFTER_S:
+            return True
+        return self._has_failed and not (self._view and self._waiters)
 
-    def _view_to_act_on(self) -> EngineView | None:
-        """None opens the gate. One failed reading must not release a whole line, so that keeps to the last."""
-        return self._fresh_view() if self.mode == "active" and (self._is_in_contact or self._waiters) else None
+    def _notice_pause(self) -> None:
+        if (now := self._clock.time()) - self._next_pass_at > _PAUSE_S:
+            self._silent_since, self._was_paused = now, True
 
     # Events from the engine and the operator
 
@@ -99,15 +114,27 @@ class ControlLoop:
         self._view, self._is_in_contact, self.support = view, True, view.state.support
         for rank in view.state.ranks:
             self.policy.costs.observe(rank)
+        self._has_failed, self._was_paused, self._silent_since = False, False, self._clock.time()
         self.tracker.reconcile(view.owned_tokens, self._clock.time())
         self.wake()
 
     def on_failed_reading(self, *, is_lasting: bool) -> None:
+        self._notice_pause()
+        # A reading that timed out while the daemon was stopped says nothing of the engine.
+        self._has_failed, self._was_paused = is_lasting or not self._was_paused, False
         self._view, self._is_in_contact = None if is_lasting else self._view, False
         self.wake()
 
     def load(self) -> Load:
-        return self.policy.load(self._clock.time())
+        return self.policy.load
+
+    def set_classes(self, classes: Iterable[TrafficClass]) -> None:
+        """Turns that are open take the new settings of their class."""
+        by_name = {each.name: each for each in classes}
+        self.policy.settings.heaviest_weight = max((each.weight for each in by_name.values()), default=0.0)
+        for turn in (*self.tracker.held, *self.tracker.in_engine):
+            if traffic_class := by_name.get(turn.terms.traffic_class.name):
+                turn.terms = turn.context.terms = dataclasses.replace(turn.terms, traffic_class=traffic_class)
 
     def end_program(self, program_id: str) -> bool:
         self.wake()
@@ -127,12 +154,13 @@ class ControlLoop:
 
     def submit(self, turn: Turn, tell: Callable[[Verdict], None]) -> None:
         """`tell` is called once, at once if the turn is not held, and never if it finishes first."""
-        is_blind = self._view_to_act_on() is None
-        admissions = self.policy.on_arrival(turn, is_blind=is_blind)
+        is_blind, turn.expected_output_tokens = self._is_blind(), self.tracker.replies.expected_tokens(turn)
         self._waiters[turn] = tell
-        if is_blind or admissions is None:
+        admissions = self.policy.on_arrival(turn, self._clock.time(), is_blind=is_blind)
+        self._admit(admissions)
+        # A cold turn needs a pass to get its place in line.
+        if is_blind or self.policy.is_in_line(turn):
             self.wake()
-        self._admit(admissions or ())
 
     def first_token(self, turn: Turn) -> None:
         turn.first_token_at = self._clock.time()
@@ -152,6 +180,8 @@ class ControlLoop:
         for admission in admissions:
             # One that was dismissed stays among the held until its handler has closed the accounts.
             if tell := self._waiters.pop(admission.turn, None):
+                if admission.turn.dp_rank is None and self.policy.gates:
+                    admission.turn.dp_rank = admission.turn.context.dp_rank
                 self.tracker.admit(admission.turn, admission.cached_tokens, self._clock.time())
                 self._effects.on_admission(admission)
                 tell("admitted")

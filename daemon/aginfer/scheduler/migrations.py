@@ -2,25 +2,33 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from aginfer.protocol import Migration, RankState, Tier, Unit
-from aginfer.scheduler.model import Turn
-from aginfer.scheduler.ranking import IN_ENGINE_VALUE, NEXT_VALUE, Ranking
+from aginfer.scheduler.model import Context, Turn
 from aginfer.scheduler.settings import PolicySettings
 from aginfer.scheduler.view import in_memory
 
+IN_ENGINE_VALUE = 2e6
+"""The least that a context with a turn in the engine is worth."""
+NEXT_VALUE = 1e6
+"""The least for one whose held turn enters as soon as the engine can take it."""
+
 
 def plan_migrations(
-    rank: RankState, ranking: Ranking, reading: Iterable[Turn], settings: PolicySettings
+    rank: RankState,
+    worth: Mapping[Context, float],
+    may_spill: Iterable[Context],
+    reading: Iterable[Turn],
+    settings: PolicySettings,
 ) -> list[Migration]:
     hbm, dram, thresholds = rank.tiers["hbm"], rank.tiers["dram"], settings.thresholds
     # A second copy of what is in HBM gives way to anything, so it counts as room.
     only_in_dram = [unit for unit in rank.units if "dram" in unit.tiers and "hbm" not in unit.tiers]
     only_on_disk = [unit for unit in rank.units if not in_memory(unit)]
     dram_tokens = _tokens(only_in_dram) + _tokens(unit for unit in only_on_disk if unit.locked)
-    values = {context.owner: value for context, value in ranking.values.items()}
-    spillable = {context.owner for context in ranking.affordable()}
+    values = {context.owner: value for context, value in worth.items()}
+    spillable = {context.owner for context in may_spill}
     is_rationed = rank.disk_allowance_tokens is not None
     plan: list[Migration] = []
 
@@ -44,8 +52,8 @@ def plan_migrations(
         anchors = {unit.parent for unit in only_on_disk if unit.locked}
         writing = [unit for unit in only_in_dram if unit.locked and unit.hash not in anchors]
         # Until the disk's pace is known, one unit goes at a time.
-        backlog_tokens = settings.lookahead_s / rank.disk_write_token_s if rank.disk_write_token_s else 1
-        excess = dram_tokens - settings.dram_fill * dram.capacity_tokens - _tokens(filter(can_spill, writing))
+        backlog_tokens = settings.disk_lead_s / rank.disk_write_token_s if rank.disk_write_token_s else 1
+        excess = dram_tokens - settings.dram_share * dram.capacity_tokens - _tokens(filter(can_spill, writing))
         excess = min(excess, backlog_tokens - _tokens(writing))
         for unit in _least_valuable(only_in_dram, value, can_spill, excess, disk.capacity_tokens):
             move(unit, ("disk",), ("dram",))

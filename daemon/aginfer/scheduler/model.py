@@ -65,6 +65,7 @@ class Turn:
     """What the engine was expected to find, when the turn was admitted."""
     max_output_tokens: int | None = None
     """The limit that its request gives."""
+    expected_output_tokens: int = 0
     dp_rank: int | None = None
     """Where it runs, if the engine has several data-parallel ranks. Its client may choose, or else the gate does."""
 

@@ -1,22 +1,23 @@
-"""One pass of the policy, and what it does between passes."""
+"""One pass over the engine's data-parallel ranks, and what is decided between passes."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from statistics import fmean
 
-from aginfer.protocol import Hint, Mark, Migration, RankState
-from aginfer.scheduler.announcer import Announcer
+from aginfer.protocol import Hint, Mark, Migration
 from aginfer.scheduler.costs import CostModel
-from aginfer.scheduler.disk import DiskWatch
+from aginfer.scheduler.disk import Disk
 from aginfer.scheduler.gate import Admission, Gate, Obstacle
-from aginfer.scheduler.load import Load, load_of
-from aginfer.scheduler.migrations import plan_migrations
+from aginfer.scheduler.load import Load, LoadMeter
+from aginfer.scheduler.migrations import IN_ENGINE_VALUE, plan_migrations
 from aginfer.scheduler.model import Context, Outcome, Turn
-from aginfer.scheduler.needs import WARM_SHARE, Estimator
-from aginfer.scheduler.ranking import IN_ENGINE_VALUE, Ranking
+from aginfer.scheduler.needs import Need, need_of
 from aginfer.scheduler.settings import PolicySettings
 from aginfer.scheduler.shares import Shares
+from aginfer.scheduler.snapshot import Snapshot, take_snapshot
 from aginfer.scheduler.tracker import Tracker
-from aginfer.scheduler.view import EngineView
+from aginfer.scheduler.values import Announcer, value_contexts
+from aginfer.scheduler.view import EngineView, unowned_tokens
 
 
 @dataclass
@@ -27,13 +28,11 @@ class Decisions:
     hints: list[Hint] = field(default_factory=list)
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Rank:
-    """What is kept for one data-parallel rank."""
-
     gate: Gate
-    disk: DiskWatch
-    estimator: Estimator = field(init=False)
+    disk: Disk
+    meter: LoadMeter
 
 
 class Policy:
@@ -41,10 +40,12 @@ class Policy:
         self.settings = settings
         self.tracker = tracker
         self.costs = CostModel()
-        self.shares = Shares(settings.target_wait_s)
+        self.shares = Shares()
         self._announcer = Announcer()
         self._view: EngineView | None = None
         self._ranks: list[_Rank] = []
+        """Empty while there is no view to act on."""
+        self._rank_count = 1
         self._arrivals: set[str] = set()
         self._reports_hits = False
 
@@ -53,112 +54,147 @@ class Policy:
         arrivals, self._arrivals, ended = self._arrivals, set(), tracker.take_ended()
         if view is None:
             return self._decide_blind(arrivals, now)
-        if earlier is None or earlier.state.epoch != view.state.epoch or len(self._ranks) != len(view.state.ranks):
+        if len(view.state.ranks) != self._rank_count:
+            self._rank_count, self._ranks = len(view.state.ranks), []
+            for context in tracker.contexts.values():
+                context.dp_rank = None
+        snapshots = [
+            take_snapshot(view, rank, contexts, tracker, self.costs, self.settings, now)
+            for rank, contexts in zip(view.state.ranks, self._contexts_by_rank(view), strict=True)
+        ]
+        if not self._ranks or earlier is None or earlier.state.epoch != view.state.epoch:
             self._announcer.start_over(view.state.max_stamp, view.state.paused)
-            self._ranks = [_Rank(Gate(self.settings, self.shares), DiskWatch(self.settings)) for _ in view.state.ranks]
+            self._ranks = list(map(self._new_rank, snapshots))
         self._announcer.keep_above(view.state.max_stamp)
-        self.shares.review((turn.terms for turn in (*tracker.held, *tracker.in_engine)), now)
+        self.shares.review((turn.terms for turn in (*tracker.held, *tracker.in_engine)), snapshots[0].horizon_s, now)
 
-        decisions, paused = Decisions(), []
+        for rank, snapshot in zip(self._ranks, snapshots, strict=True):
+            rank.disk.watch(snapshot, rank.gate.reading)
+            rank.gate.update(snapshot, [self._need(turn, rank, snapshot) for turn in snapshot.held])
+        if self._rank_count > 1:
+            for turn in [turn for turn in tracker.held if turn.context.dp_rank is None]:
+                self._take(turn)
+
+        decisions = Decisions()
         values: dict[str, float] = {}
-        for rank, state, contexts in zip(self._ranks, view.state.ranks, self._contexts_by_rank(view), strict=True):
-            if view is not earlier:
-                self.costs.observe(state)
-            ranking = self._plan(rank, view, state, contexts, now)
-            decisions.admissions += rank.gate.release()
-            ranking.rank_open(rank.gate)
-            self._clear_the_way(rank, ranking)
+        for rank in self._ranks:
+            decisions.admissions += rank.gate.release(now)
+            rank.meter.observe(rank.gate)
+            worth = value_contexts(rank.gate, self.costs, self.shares)
+            values |= {context.owner: value for context, value in worth.items()}
             # A second plan from one reading would repeat the first.
             if view is not earlier and view.state.support.level == "managed":
-                decisions.migrations += plan_migrations(state, ranking, rank.gate.reading, self.settings)
-            values |= {context.owner: value for context, value in ranking.values.items()}
-            paused += [turn.context.owner for turn in (*rank.gate.warm, *rank.gate.reading)]
+                decisions.migrations += self._plan_migrations(rank, worth)
+        paused = (turn.context.owner for gate in self.gates for turn in (*gate.warm, *gate.reading))
         decisions.marks = self._announcer.marks(dict.fromkeys(paused), ended, now)
         decisions.hints = self._announcer.hints(values, now)
         return decisions
 
-    def on_arrival(self, turn: Turn, *, is_blind: bool) -> list[Admission] | None:
-        """None if the turn is cold, and so needs a pass."""
+    def on_arrival(self, turn: Turn, now: float, *, is_blind: bool) -> list[Admission]:
         if is_blind:
             self._arrivals.add(turn.context.owner)
             return [Admission(turn, "open")]
-        if self._view is None:
-            return None
-        rank = self._ranks[self._view.home(turn.context)]
-        if not (need := rank.estimator.need(turn)).is_warm:
-            return None
-        rank.gate.add_warm(need)
-        return rank.gate.release()
+        return self._take(turn).release(now) if self._ranks else []
 
     def on_finish(self, turn: Turn, outcome: Outcome | None, now: float) -> list[Admission]:
-        unforeseen_s = 0.0
-        if outcome and turn.admitted_at is not None:
-            tokens = turn.prompt_tokens
-            self.shares.charge(self.shares.account(turn.terms), self.costs.hit_s(tokens, outcome.output_tokens or 0))
-            self._reports_hits |= bool(outcome.cached_tokens)
-            unforeseen_s = self._unforeseen_s(turn, outcome.cached_tokens)
-        for rank in self._ranks:
-            rank.gate.remove(turn, unforeseen_s)
-        return [admission for rank in self._ranks for admission in rank.gate.release()]
+        missed_s = 0.0
+        if turn.admitted_at is not None:
+            found_tokens = self._found_tokens(turn, outcome)
+            gpu_s = self.costs.prefill_s(found_tokens, turn.prompt_tokens)
+            gpu_s += self.costs.hit_s(turn.prompt_tokens, outcome.output_tokens or 0) if outcome else 0.0
+            self.shares.charge(turn.terms, min(gpu_s, now - turn.admitted_at))
+            expected_tokens = round(min(turn.cached_tokens, turn.repeated_tokens) * turn.context.reuse)
+            if found_tokens < self.settings.warm_share * expected_tokens:
+                missed_s = self.costs.prefill_s(found_tokens, expected_tokens)
+        if (gate := self._gate_of(turn)) is None:
+            return []
+        gate.remove(turn, missed_s, now)
+        return gate.release(now)
 
     @property
     def gates(self) -> list[Gate]:
-        """One for each data-parallel rank, and none while the gate is open."""
+        """One for each data-parallel rank, and none while there is no view to act on."""
         return [rank.gate for rank in self._ranks]
 
-    def obstacle(self, turn: Turn) -> Obstacle | None:
-        return next(filter(None, (rank.gate.obstacle(turn) for rank in self._ranks)), None)
+    def obstacle(self, turn: Turn) -> Obstacle:
+        """Why a held turn is held."""
+        gate = self._gate_of(turn)
+        return gate.obstacle(turn) if gate else "no_state"
 
-    def load(self, now: float) -> Load:
-        loads = [load_of(rank.gate, self.costs, self.settings, now) for rank in self._ranks] or [Load()]
-        return Load(sum(load.ratio for load in loads) / len(loads), max(load.expected_wait_s for load in loads))
+    def is_in_line(self, turn: Turn) -> bool:
+        gate = self._gate_of(turn)
+        return gate is None or turn in gate.line
 
-    def _unforeseen_s(self, turn: Turn, found_tokens: int | None) -> float:
-        """Of a miss that the gate took for a hit, as it may where the cache is only estimated."""
-        expected_tokens = round(min(turn.cached_tokens, turn.repeated_tokens) * turn.context.reuse)
-        if not self._reports_hits or found_tokens is None or found_tokens >= WARM_SHARE * expected_tokens:
-            return 0.0
-        return self.costs.prefill_s(found_tokens, expected_tokens)
+    @property
+    def load(self) -> Load:
+        loads = [rank.meter.load for rank in self._ranks] or [Load()]
+        return Load(fmean(load.ratio for load in loads), max(load.expected_wait_s for load in loads))
+
+    def _new_rank(self, snapshot: Snapshot) -> _Rank:
+        settings = self.settings
+        return _Rank(
+            Gate(settings, self.shares, snapshot), Disk(settings, self.costs), LoadMeter(settings, snapshot.now)
+        )
+
+    def _gate_of(self, turn: Turn) -> Gate | None:
+        return self._ranks[turn.context.dp_rank or 0].gate if self._ranks else None
+
+    def _need(self, turn: Turn, rank: _Rank, snapshot: Snapshot) -> Need:
+        return need_of(turn, snapshot, self.tracker, self.costs, rank.disk)
+
+    def _found_tokens(self, turn: Turn, outcome: Outcome | None) -> int:
+        """By its reply, or else as the gate expected. An engine that never reports a hit may have been told not to."""
+        reported = outcome.cached_tokens if outcome else None
+        self._reports_hits |= bool(reported)
+        return reported if self._reports_hits and reported is not None else turn.cached_tokens
+
+    def _take(self, turn: Turn) -> Gate:
+        if len(self._ranks) > 1:
+            turn.context.dp_rank = self._place(turn)
+        rank = self._ranks[turn.context.dp_rank or 0]
+        rank.gate.add(self._need(turn, rank, rank.gate.snapshot))
+        return rank.gate
+
+    def _place(self, turn: Turn) -> int:
+        """A program starts where there is most room, and stays. A context moves only if it has little to lose."""
+        gates, context = self.gates, turn.context
+        if turn.dp_rank is not None:
+            return turn.dp_rank % len(gates)
+        if (home := context.dp_rank) is None:
+            home = context.dp_rank = next((c.dp_rank for c in turn.program.contexts if c.dp_rank is not None), None)
+        if home is not None:
+            need = self._need(turn, self._ranks[home], gates[home].snapshot)
+            has_kv = 2 * (need.cached_tokens + need.stored_tokens) >= turn.prompt_tokens
+            if has_kv or len(context.turns) > 1 or gates[home].is_warm(need):
+                return home
+        rooms = [gate.room_tokens - sum(need.room_tokens for need in gate.line.values()) for gate in gates]
+        # Memory that nobody owns counts too, since it is room even if the idle all come back.
+        best = max(range(len(gates)), key=lambda index: rooms[index] + unowned_tokens(gates[index].snapshot.rank))
+        return best if home is None or rooms[home] < turn.prompt_tokens <= rooms[best] else home
 
     def _contexts_by_rank(self, view: EngineView) -> list[list[Context]]:
-        """Those that are open or have KV. Most of the others ended long ago."""
-        tracker = self.tracker
-        contexts: dict[Context, None] = {}
-        for owner, dp_rank in view.dp_ranks.items():
-            if context := tracker.contexts.get(owner):
-                context.dp_rank, contexts[context] = dp_rank, None
+        """Those that are open or have KV, and whose rank is known. Most of the others ended long ago."""
+        tracker, ranks = self.tracker, len(view.state.ranks)
+        contexts = {tracker.contexts[owner]: None for owner in view.dp_ranks if owner in tracker.contexts}
         contexts |= dict.fromkeys(tracker.idle_from(view.read_at))
         contexts |= dict.fromkeys(turn.context for turn in (*tracker.held, *tracker.in_engine))
-        by_rank: list[list[Context]] = [[] for _ in view.state.ranks]
+        if ranks == 1:
+            return [list(contexts)]
+        by_rank: list[list[Context]] = [[] for _ in range(ranks)]
         for context in contexts:
-            by_rank[view.home(context)].append(context)
+            if context.dp_rank is None or not context.turns:
+                context.dp_rank = view.dp_ranks.get(context.owner, context.dp_rank)
+            if context.dp_rank is not None:
+                by_rank[context.dp_rank].append(context)
         return by_rank
 
-    def _plan(self, rank: _Rank, view: EngineView, state: RankState, contexts: list[Context], now: float) -> Ranking:
-        tracker, has_disk, here = self.tracker, rank.disk.is_usable(state, now), set(contexts)
-        ranking = Ranking(view, state, self.costs, self.shares, self.settings, now)
-        in_engine = [turn for turn in tracker.in_engine if turn.context in here]
-        capacity = ranking.count(contexts, in_engine, tracker, has_disk=has_disk)
-        rank.disk.follow_reads(rank.gate.reading, view.being_read, now)
-
-        def may_read(turn: Turn) -> bool:
-            return has_disk and capacity.room_contexts >= 1 and turn not in rank.disk.unreadable
-
-        rank.estimator = Estimator(view, state, tracker.prefixes, self.costs, self.shares, self.settings, may_read)
-        rank.gate.plan([rank.estimator.need(turn) for turn in tracker.held if turn.context in here], capacity, now)
-        return ranking
-
-    def _clear_the_way(self, rank: _Rank, ranking: Ranking) -> None:
-        """When the line is due, have the disk make room for its front, as far ahead as it should have work."""
-        gate, front, seconds = rank.gate, [], 0.0
-        for need in gate.cold.values() if gate.is_due else ():
-            if seconds >= self.settings.lookahead_s or not (gate.capacity.disk_keeps or need.stored_tokens):
-                break
-            front.append(need)
-            seconds += need.read_s + need.prefill_s
-        if front and (short_tokens := sum(need.missing_tokens for need in front) - gate.capacity.room_tokens) > 0:
-            ranking.make_room(short_tokens, {turn.context for turn in (*gate.reading, *(n.turn for n in front))})
-        rank.disk.is_awaited = bool(gate.reading or (front and gate.obstacle(front[0].turn) == "no_room"))
+    def _plan_migrations(self, rank: _Rank, values: dict[Context, float]) -> list[Migration]:
+        gate, snapshot = rank.gate, rank.gate.snapshot
+        front = gate.front() if "disk" in snapshot.rank.tiers else []
+        short_tokens = sum(need.room_tokens for need in front) - gate.room_tokens if front or gate.reading else 0.0
+        spared = {turn.context for turn in (*gate.reading, *gate.warm, *(need.turn for need in front))}
+        spillable = rank.disk.spillable(snapshot, values, spared, short_tokens)
+        return plan_migrations(snapshot.rank, values, spillable, gate.reading, self.settings)
 
     def _decide_blind(self, arrivals: Iterable[str], now: float) -> Decisions:
         """The gate opens, and only traffic makes orders. That is how a dead engine matters only if it is needed."""

@@ -7,17 +7,16 @@ _MARKS_TRIED = 5
 
 
 class Prefixes:
-    """Keys are kept apart, so that no client can tell from its waits what another has sent."""
+    """Prompts that the engine keeps apart have no mark in common, so waits tell a key nothing of others."""
 
     def __init__(self) -> None:
-        self._lenders: dict[tuple[str, int], Context] = {}
-        self._lent: dict[Context, tuple[Prompt, list[tuple[str, int]]]] = {}
+        self._lenders: dict[int, Context] = {}
+        self._lent: dict[Context, tuple[Prompt, list[int]]] = {}
 
     def add(self, turn: Turn) -> None:
         self.remove(turn.context)
-        marks = [(turn.terms.key, mark) for mark in turn.marks]
-        self._lenders.update(dict.fromkeys(marks, turn.context))
-        self._lent[turn.context] = turn.prompt, marks
+        self._lenders.update(dict.fromkeys(turn.marks, turn.context))
+        self._lent[turn.context] = turn.prompt, turn.marks
 
     def remove(self, context: Context) -> None:
         for mark in self._lent.pop(context, (None, ()))[1]:
@@ -27,7 +26,7 @@ class Prefixes:
     def lender(self, turn: Turn) -> tuple[Context, int] | None:
         """Another context that was admitted with much of this turn's prompt, and the tokens that they share."""
         for mark in turn.marks[: -_MARKS_TRIED - 1 : -1]:
-            if context := self._lenders.get((turn.terms.key, mark)):
+            if context := self._lenders.get(mark):
                 if context is turn.context:
                     break
                 shared = turn.prompt.repeats(self._lent[context][0])

@@ -4,8 +4,8 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from itertools import pairwise
 
-_EDGES = [0.0, *(2 ** (step / 2) for step in range(-18, 14))]
-"""In units of the target wait."""
+_EDGES = [0.0, *(2 ** (step / 2) for step in range(-6, 26))]
+"""In seconds."""
 _WIDTHS = [high - low for low, high in pairwise(_EDGES)]
 _BINS = len(_WIDTHS)
 _PRIOR_HAZARD = 0.12
@@ -14,6 +14,7 @@ _PRIOR_WEIGHT = 4.0
 _MEMORY = 4000
 _MAX_KINDS = 64
 _FINAL_SHARE = 0.02
+_FINAL_AFTER_S = 60.0
 
 
 class _Pauses:
@@ -47,8 +48,7 @@ class _Pauses:
 class ReturnTimes:
     """One distribution for each kind of pause. A rare kind leans on the distribution of all."""
 
-    def __init__(self, unit_s: float) -> None:
-        self._unit_s = unit_s
+    def __init__(self) -> None:
         self._all = _Pauses()
         self._kinds: dict[str | None, _Pauses] = {}
         self._overall = [_PRIOR_HAZARD] * _BINS
@@ -83,18 +83,18 @@ class ReturnTimes:
         if key not in self._rates:
             if kind not in self._hazards:
                 self._hazards[kind] = self._kinds[kind].hazards(self._overall) if kind in self._kinds else self._overall
-            self._rates[key] = _best_rate(self._hazards[kind], key[1]) / self._unit_s
+            self._rates[key] = _best_rate(self._hazards[kind], key[1])
         return self._rates[key]
 
     def is_final(self, kind: str | None, idle_s: float) -> bool:
-        """Whether a pause has outlasted the target wait, and is of a kind that hardly any has come back from."""
-        if idle_s < self._unit_s or (pauses := self._kinds.get(kind)) is None:
+        """Whether a pause has lasted a minute, and is of a kind that hardly any has come back from."""
+        if idle_s < _FINAL_AFTER_S or (pauses := self._kinds.get(kind)) is None:
             return False
         unfinished = sum(pauses.abandoned) + sum(pauses.ongoing)
         return sum(pauses.returned) + 1 < _FINAL_SHARE * unfinished
 
     def _bin(self, idle_s: float) -> int:
-        return min(bisect_right(_EDGES, max(idle_s, 0.0) / self._unit_s), _BINS) - 1
+        return min(bisect_right(_EDGES, max(idle_s, 0.0)), _BINS) - 1
 
 
 def _best_rate(hazards: list[float], start: int) -> float:

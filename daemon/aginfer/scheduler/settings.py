@@ -1,3 +1,5 @@
+"""What the operator has asked for, and the few numbers that the rules go by."""
+
 import math
 from dataclasses import dataclass
 
@@ -6,6 +8,8 @@ from aginfer.scheduler.classes import TrafficClass
 from aginfer.scheduler.model import Turn
 
 DEFAULT_TARGET_WAIT_S = 60.0
+READ_INTERVAL_S = 0.25
+"""Between readings of the engine's state, each of which brings a pass."""
 
 
 @dataclass
@@ -13,37 +17,37 @@ class PolicySettings:
     target_wait_s: float = DEFAULT_TARGET_WAIT_S
     max_wait_s: float | None = None
     thresholds: Thresholds = DEFAULT_THRESHOLDS
+    heaviest_weight: float = 0.0
+    """Of all the classes."""
 
-    # Tuning. Each is a share or a multiple, so none depends on the model or the card.
+    # Tuning. `benchmarks/judge.py` turns each rule off through these, to show what it adds.
 
-    fill: float = 0.87
-    """The share of HBM and DRAM for the working set. The rest is for growth, and for loads, which occupy both."""
-    horizon: float = 3.0
-    """An idle context that is not expected back within this many target waits leaves the working set."""
-    swap_share: float = 0.36
-    """The share of the GPU's time that goes to swaps in deep overload, unless the residents could use all of it."""
-    burst: float = 0.75
-    """The most swap time that can be saved up, in target waits."""
-    engine_fill: float = 1.3
-    """The engine is handed turns up to this many times its HBM. More would only queue there, in no fair order."""
-    lookahead: float = 0.05
-    """How much work the disk is given at a time, in target waits."""
-    dram_fill: float = 0.6
+    warm_share: float = 0.8
+    """A warm turn has this much of what it repeats in memory."""
+    small_share: float = 0.01
+    """Of memory. A prompt that brings no more displaces too little to wait in line."""
+    fed_fill: float = 1.0
+    """Below this fill, the batch leaves the GPU time to spare."""
+    full_fill: float = 1.3
+    """At this fill the engine has a queue that keeps it busy. More would only wait there, in no fair order."""
+    light_fill: float = 0.9
+    """The same for a class that is not the heaviest. It leaves no queue in the engine for that one to wait behind."""
+    memory_share: float = 0.87
+    """Of HBM and DRAM, for the working set. The rest is for growth, and for loads, which occupy both."""
+    line_share: float = 0.12
+    """The most GPU time that a busy engine gives up to meet the target wait."""
+    prefill_lead_s: float = READ_INTERVAL_S
+    """A cold turn may enter when the prefill before it has this long to go, since the next pass would be too late."""
+    horizon_refills: float = 10.0
+    """An idle context is in the working set while it is expected back within this many refills of HBM."""
+    disk_lead_s: float = 12 * READ_INTERVAL_S
+    """How much work the disk is given at a time."""
+    dram_share: float = 0.6
     """Above this share of DRAM, KV goes to disk, so that reads have room to land."""
-    spill_trips: float = 5.0
-    """A context may go to disk if it is not expected for this many times its read and rebuild."""
-
-    @property
-    def lookahead_s(self) -> float:
-        return self.lookahead * self.target_wait_s
 
     def target_s(self, traffic_class: TrafficClass) -> float:
         return self.target_wait_s if traffic_class.target_wait_s is None else traffic_class.target_wait_s
 
     def deadline(self, turn: Turn) -> float:
-        """When it should have left the gate."""
-        return min(turn.queued_at + self.target_s(turn.terms.traffic_class), self.limit(turn))
-
-    def limit(self, turn: Turn) -> float:
-        """When it must."""
+        """When it must enter, whatever that costs."""
         return math.inf if self.max_wait_s is None else turn.queued_at + self.max_wait_s

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from aginfer.protocol import PROTOCOL, EngineState, RankState, Support, Tier, TierUsage, Unit
 from aginfer.scheduler.model import Context, Outcome, Turn
-from aginfer.scheduler.needs import WARM_SHARE
+from aginfer.scheduler.settings import PolicySettings
 from aginfer.scheduler.tracker import Tracker
 
 NO_PLUGIN = Support("gated", "the daemon takes the engine to have no plugin")
@@ -62,31 +62,45 @@ class ShadowCache:
         earlier = self._entries.pop(turn.context, None)
         # An engine that has never reported a hit may only have been told not to.
         if earlier and self._hit_tokens and outcome.cached_tokens is not None and turn.context.reuse == 1:
-            self._correct(earlier.depth, is_hit=outcome.cached_tokens >= WARM_SHARE * turn.repeated_tokens)
+            self._correct(
+                earlier.depth, is_hit=outcome.cached_tokens >= PolicySettings.warm_share * turn.repeated_tokens
+            )
         self._entries[turn.context] = _Entry(tokens + (outcome.output_tokens or 0))
         if len(self._entries) > _MOST_ENTRIES:
             del self._entries[next(iter(self._entries))]
 
     def _correct(self, depth: int, *, is_hit: bool) -> None:
         """A miss near the top of the cache has another cause than its size."""
-        shown = depth / self._size.tokens
+        shown = depth * self._size.dp_ranks / self._size.tokens
         is_surprise = shown > self.scale if is_hit else self.scale / 2 < shown < self.scale
         if is_surprise:
             self.scale = min(_MOST_SCALE, max(1 / _MOST_SCALE, self.scale + _LEARNING_RATE * (shown - self.scale)))
 
     def state(self) -> EngineState:
-        hbm_tokens, dram_tokens = (math.ceil(self.scale * tokens) for tokens in self._size[:2])
-        running = {turn.context: turn.prompt_tokens for turn in self._tracker.in_engine}
+        ranks = [self._rank_state(dp_rank) for dp_rank in range(self._size.dp_ranks)]
+        ranks[0].prompt_tokens, ranks[0].hit_tokens = self._prompt_tokens, {"hbm": self._hit_tokens}
+        return EngineState(PROTOCOL, f"estimated.{self._epoch}", 1, 0, 0, [], ranks, support=self.support)
+
+    def _rank_state(self, dp_rank: int) -> RankState:
+        size = self._size
+
+        def is_here(context: Context) -> bool:
+            """The engine deals out the requests that name no rank, as in observe mode."""
+            return (context.program.number if context.dp_rank is None else context.dp_rank) % size.dp_ranks == dp_rank
+
+        hbm_tokens, dram_tokens = (math.ceil(self.scale * tokens / size.dp_ranks) for tokens in size[:2])
+        turns = [turn for turn in self._tracker.in_engine if is_here(turn.context)]
+        running = {turn.context: turn.prompt_tokens for turn in turns}
         units = [Unit(each.owner, None, tokens, ("hbm",), (each.owner,), True) for each, tokens in running.items()]
         depth = locked_tokens = sum(running.values())
         unowned: Counter[Tier] = Counter()
         for context, entry in reversed(list(self._entries.items())):
-            if context in running:
+            if context in running or not is_here(context):
                 continue
             tier: Tier = "hbm" if depth < hbm_tokens else "dram"
             tokens = max(0, min(entry.tokens, hbm_tokens + dram_tokens - depth))
             entry.depth = depth = depth + entry.tokens
-            if depth > _MOST_SCALE * self._size.tokens:
+            if depth > _MOST_SCALE * size.tokens / size.dp_ranks:
                 del self._entries[context]
             if self._tracker.contexts.get(context.owner) is not context:
                 unowned[tier] += tokens
@@ -100,6 +114,4 @@ class ShadowCache:
         }
         # What does not fit must be waiting.
         queued = int(locked_tokens > hbm_tokens)
-        rank = RankState(0, len(self._tracker.in_engine) - queued, queued, tiers, units)
-        rank.prompt_tokens, rank.hit_tokens = self._prompt_tokens, {"hbm": self._hit_tokens}
-        return EngineState(PROTOCOL, f"estimated.{self._epoch}", 1, 0, 0, [], [rank], support=self.support)
+        return RankState(dp_rank, len(turns) - queued, queued, tiers, units, max_running=size.max_running)

@@ -1,23 +1,60 @@
 """Programs, their contexts and their open turns. A turn arrives, is admitted, gives its first token and finishes."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 
 from aginfer.protocol import SIDE_MARK, program_of_owner
 from aginfer.scheduler import contexts
 from aginfer.scheduler.classes import PLAIN_TERMS, Terms
 from aginfer.scheduler.model import Context, Outcome, Program, Prompt, Turn
-from aginfer.scheduler.places import Places
 from aginfer.scheduler.prefixes import Prefixes
 from aginfer.scheduler.returns import ReturnTimes
 
 _REVIEW_INTERVAL_S = 2.0
 _TOMBSTONE_S = 30.0
 _END_REPEAT_S = 2.0
+_LONGEST_GUESS_TOKENS = 4096
+"""SGLang too keeps no more room than this for a reply."""
 
 
 class TooManyPrograms(Exception):
-    """Every tracked program has a request open, so none can make room."""
+    """As many programs have requests open as may be tracked."""
+
+
+class Replies:
+    """A reply is expected to be as long as the recent ones with a like limit, or before any, as its limit."""
+
+    def __init__(self) -> None:
+        self._mean_tokens: dict[int, float] = {}
+
+    def expected_tokens(self, turn: Turn) -> int:
+        limit = turn.max_output_tokens or 0
+        mean_tokens = self._mean_tokens.get(limit.bit_length(), min(limit, _LONGEST_GUESS_TOKENS))
+        return round(min(mean_tokens, limit or mean_tokens))
+
+    def observe(self, turn: Turn, tokens: int) -> None:
+        kind = (turn.max_output_tokens or 0).bit_length()
+        mean_tokens = self._mean_tokens.get(kind, tokens)
+        self._mean_tokens[kind] = mean_tokens + (tokens - mean_tokens) / 16
+
+
+class _Places:
+    """The places in line of turns whose clients gave up, kept for their retries."""
+
+    def __init__(self, keep_s: float, limit: int) -> None:
+        self._keep_s = keep_s
+        self._limit = limit
+        self._kept: dict[Hashable, tuple[float, float]] = {}
+        """By key and prompt, since a retry that names no program is given a new one."""
+
+    def keep(self, turn: Turn, now: float) -> None:
+        self._kept[turn.terms.key, turn.prompt.digest] = turn.queued_at, now + self._keep_s
+        if len(self._kept) > self._limit:
+            del self._kept[next(iter(self._kept))]
+
+    def take(self, turn: Turn) -> float:
+        queued_at, until = self._kept.pop((turn.terms.key, turn.prompt.digest), (turn.arrived_at, turn.arrived_at))
+        return queued_at if turn.arrived_at <= until else turn.arrived_at
 
 
 class Tracker:
@@ -30,7 +67,10 @@ class Tracker:
         self._reviewed_at = float("-inf")
         self._ended_at: dict[str, float] = {}
         self._newly_ended: dict[str, None] = {}
-        self._places = Places(target_wait_s, max_programs)
+        self._places = _Places(target_wait_s, max_programs)
+        self._failed: dict[Program, None] = {}
+        """The idle programs that have never been served."""
+        self._open_programs = 0
         self.programs: dict[str, Program] = {}
         self.contexts: dict[str, Context] = {}
         """By owner. In both, the least recently active come first."""
@@ -38,10 +78,16 @@ class Tracker:
         self.in_engine: dict[Turn, None] = {}
         """In order of arrival, and of admission."""
         self.prefixes = Prefixes()
-        self.returns = ReturnTimes(target_wait_s)
+        self.returns = ReturnTimes()
+        self.replies = Replies()
 
     def arrive(self, program_id: str, prompt: Prompt, now: float, terms: Terms = PLAIN_TERMS) -> Turn:
-        program = self.programs.get(program_id) or self._add_program(program_id, now)
+        if (program := self.programs.get(program_id)) is None:
+            if self._open_programs >= self._max_programs:
+                raise TooManyPrograms
+            program = self._add_program(program_id, now)
+        self._open_programs += not program.turns
+        self._failed.pop(program, None)
         scale = 1.0 if prompt.exact else program.token_scale or self._token_scale
         tokens = round(prompt.tokens * scale)
         context, repeated = contexts.continued(program, prompt, scale)
@@ -66,6 +112,7 @@ class Tracker:
         """Every turn must come here, once. With no outcome it failed, or its client left."""
         context, program = turn.context, turn.program
         program.turns.remove(turn)
+        self._open_programs -= not program.turns
         context.turns.remove(turn)
         self.held.pop(turn, None)
         self.in_engine.pop(turn, None)
@@ -74,13 +121,14 @@ class Tracker:
         self.contexts[context.owner] = self.contexts.pop(context.owner)
         if outcome is not None:
             self._learn(turn, outcome, now)
-        elif turn.first_token_at is None:
+        elif turn.admitted_at is None:
             self._places.keep(turn, now)
-        for side in contexts.surplus(program):
-            program.contexts.remove(side)
-            self._end_context(side, now)
+        self._end_sides(contexts.surplus(program), now)
         if program.ended:
             self.end(program.id, now)
+        elif not (program.turns or program.served_turns or program.tokens):
+            self._failed[program] = None
+        self._keep_to_limit(now)
 
     def end(self, program_id: str, now: float) -> bool:
         """Its open turns run on, and it is forgotten after the last."""
@@ -90,6 +138,7 @@ class Tracker:
         program.ended = True
         if not program.turns:
             del self.programs[program_id]
+            self._failed.pop(program, None)
             for context in program.contexts:
                 self._end_context(context, now)
         return True
@@ -118,6 +167,8 @@ class Tracker:
         for program in list(self.programs.values()):
             if not program.turns and self._has_expired(program, now - program.idle_since):
                 self.end(program.id, now)
+            elif sides := program.contexts[1:]:
+                self._end_sides([side for side in sides if self._is_over(side, now - side.idle_since)], now)
         paused = (context for context in self.contexts.values() if not context.turns)
         self.returns.refit((c.pause, now - c.idle_since) for c in paused if c.pause is not None)
 
@@ -140,12 +191,23 @@ class Tracker:
         is_one_shot = program.served_turns == 1 and self.returns.is_final(program.main.pause, idle_s)
         return is_one_shot or idle_s > self._idle_expiry_s
 
+    def _is_over(self, side: Context, idle_s: float) -> bool:
+        return not side.turns and (idle_s > self._idle_expiry_s or self.returns.is_final(side.pause, idle_s))
+
+    def _keep_to_limit(self, now: float) -> None:
+        """A program counts once it has been served, so that requests that fail never end another."""
+        while self._failed and len(self.programs) > self._max_programs:
+            self.end(next(iter(self._failed)).id, now)
+        if (excess := len(self.programs) - self._open_programs - self._max_programs) > 0:
+            for program in list(itertools.islice((each for each in self.programs.values() if not each.turns), excess)):
+                self.end(program.id, now)
+
+    def _end_sides(self, sides: list[Context], now: float) -> None:
+        for side in sides:
+            side.program.contexts.remove(side)
+            self._end_context(side, now)
+
     def _add_program(self, program_id: str, now: float) -> Program:
-        if len(self.programs) >= self._max_programs:
-            oldest = next((program for program in self.programs.values() if not program.turns), None)
-            if oldest is None:
-                raise TooManyPrograms
-            self.end(oldest.id, now)
         program = self.programs[program_id] = Program(program_id, now, number=next(self._numbers))
         self._add_context(program, program_id, now)
         return program
@@ -185,6 +247,8 @@ class Tracker:
                 program.token_scale = scale
             # Weighted by size, since a chat template dwarfs a short prompt.
             self._token_scale += (scale - self._token_scale) * min(0.2, prompt.tokens / 2000)
+        if outcome.output_tokens is not None:
+            self.replies.observe(turn, outcome.output_tokens)
         contexts.note_hit(turn, outcome.cached_tokens)
         contexts.note_served(turn, tokens)
         # Most contexts that never return show it after their first turn, so that pause is a kind of its own.

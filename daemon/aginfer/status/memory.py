@@ -52,7 +52,7 @@ def _promised_tokens(loop: ControlLoop, view: EngineView) -> int:
     tokens = sum(
         max(0, each.prompt_tokens - max(each.cached_tokens, view.cached_tokens(each.context))) for each in entering
     )
-    return tokens + sum(need.missing_tokens for gate in loop.policy.gates for need in gate.reading.values())
+    return tokens + round(sum(need.room_tokens for gate in loop.policy.gates for need in gate.reading.values()))
 
 
 class Hits(NamedTuple):

@@ -5,6 +5,7 @@ from typing import Protocol
 from msgspec import msgpack
 
 from aginfer.protocol import DEFAULT_THRESHOLDS, MigrateReply, RankState, Refusal, Skipped, Thresholds
+from aginfer.rules import HintBook
 from aginfer_sglang.messages import (
     Answer,
     Command,
@@ -18,7 +19,6 @@ from aginfer_sglang.messages import (
     Report,
 )
 from aginfer_sglang.rank.crossings import Crossings
-from aginfer_sglang.rank.hints import HintBook
 from aginfer_sglang.rank.ledger import Ledger
 from aginfer_sglang.rank.mover import Mover
 from aginfer_sglang.rank.order import HintedOrder
@@ -92,12 +92,7 @@ class RankAgent:
         )
 
     def _rerank(self, programs: list[str]) -> None:
-        standings = self._cache.order.standings
-        for program in programs:
-            if (standing := self._book.standing(program)) is None:
-                standings.pop(program, None)
-            else:
-                standings[program] = standing
+        self._book.update(self._cache.order.standings, programs)
 
     def _migrate(self, command: Migrate) -> MigrateReply:
         actions = [action for action in command.actions if action.rank == self._dp_rank]

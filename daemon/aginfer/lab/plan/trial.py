@@ -19,8 +19,7 @@ from aginfer.lab.simulator.hardware import Hardware
 from aginfer.lab.simulator.prompt import BlockPrompt
 from aginfer.lab.simulator.run import POLICIES, Setup, front_for
 from aginfer.scheduler.costs import Costs
-from aginfer.scheduler.loop import READ_INTERVAL_S
-from aginfer.scheduler.settings import PolicySettings
+from aginfer.scheduler.settings import READ_INTERVAL_S, PolicySettings
 
 GRACE = 1.25
 """A wait is late after this many targets. The daemon lets a turn go at its target, and its prefill comes after."""
@@ -30,7 +29,6 @@ REBUILD_SHARE = 0.25
 # A run is measured in rounds. A round is the target wait, or two mean pauses if that is longer.
 _READS_A_ROUND = 16
 _LEAST_READS_A_TARGET = 4
-_LOOKAHEAD_READS = 3
 _WARMUP_ROUNDS = 2
 _LEAST_ROUNDS = 4
 _MOST_ROUNDS = 12
@@ -82,7 +80,7 @@ def run_trial(arm: Arm, demand: Demand, agents: int, target_wait_s: float) -> Tr
     round_s, target_s, ramp_s = round_s / speed, target_wait_s / speed, 2 * demand.gap_s / speed
     workload = demand.workload.redrawn(simulated, demand.workload.settings.seed)
     workload.settings = replace(workload.settings, time_divisor=workload.settings.time_divisor * speed, ramp_s=ramp_s)
-    setup = Setup(hardware=hardware, policy_settings=_settings(hardware, target_s), levers_off=arm.levers_off)
+    setup = Setup(hardware=hardware, policy_settings=PolicySettings(target_s), levers_off=arm.levers_off)
 
     clock = Clock()
     engine = Engine(clock, hardware, POLICIES[arm.policy])
@@ -136,12 +134,6 @@ def _slice(hardware: Hardware, slices: float, peak_tokens: int) -> Hardware:
 def _quickened(hardware: Hardware, speed: float) -> Hardware:
     names = *_SHARED_COSTS, "decode_base_s", "control_delay_s"
     return replace(hardware, **{name: getattr(hardware, name) / speed for name in names})
-
-
-def _settings(hardware: Hardware, target_s: float) -> PolicySettings:
-    """The daemon looks seldom, so it must give a disk enough work to last until it has looked again."""
-    needed = _LOOKAHEAD_READS * READ_INTERVAL_S / target_s if hardware.disk_tokens else 0.0
-    return PolicySettings(target_s, lookahead=max(PolicySettings.lookahead, needed))
 
 
 def _warm(engine: Engine, workload: Workload) -> None:

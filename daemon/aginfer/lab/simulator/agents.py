@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-from aginfer.lab.bench.instance import Instance, ScaledTurn
 from aginfer.lab.bench.records import TurnRecord
-from aginfer.lab.bench.workload import Slot, Workload
+from aginfer.lab.bench.workload import Instance, ScaledTurn, Slot, Workload
 from aginfer.lab.simulator.clock import Clock
 from aginfer.lab.simulator.front import Front
 from aginfer.lab.simulator.prompt import BlockPrompt

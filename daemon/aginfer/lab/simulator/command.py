@@ -12,8 +12,7 @@ from rich.progress import track
 from rich.text import Text
 
 from aginfer.classes_file import read_classes
-from aginfer.lab.bench.options import workload_options
-from aginfer.lab.bench.params import check_outputs
+from aginfer.lab.bench.options import check_outputs, workload_options
 from aginfer.lab.bench.report import print_breakdowns
 from aginfer.lab.bench.settings import STANDARD
 from aginfer.lab.bench.workload import Workload

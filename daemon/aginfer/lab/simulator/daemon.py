@@ -9,9 +9,10 @@ from aginfer.lab.simulator.engine import Engine
 from aginfer.lab.simulator.front import Front
 from aginfer.lab.simulator.request import Request
 from aginfer.scheduler.gate import Admission
-from aginfer.scheduler.loop import READ_INTERVAL_S, ControlLoop
+from aginfer.scheduler.loop import ControlLoop
 from aginfer.scheduler.model import Outcome, Turn
 from aginfer.scheduler.policy import Decisions, Policy
+from aginfer.scheduler.settings import READ_INTERVAL_S
 from aginfer.scheduler.view import EngineView
 
 Lever = Literal["gate", "hints", "migrations", "pacing"]
@@ -33,6 +34,7 @@ class Daemon(Front):
             request.program, request.prompt, self._clock.now, request.terms
         )
         turn.program.parent, request.owner = request.parent, turn.context.owner
+        turn.max_output_tokens = request.record.output_tokens
         if request.is_streamed:
             request.on_first_token = partial(loop.first_token, turn)
         request.before_done(partial(self._finish, request))

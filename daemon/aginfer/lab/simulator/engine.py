@@ -57,7 +57,7 @@ class Engine:
         hbm_tokens = 2**62 if flags.never_evicts else hardware.hbm_tokens
         self.cache = Cache(hbm_tokens, hardware.dram_tokens, write_back=flags.write_back)
         self.disk = Disk(clock, hardware, self.cache)
-        self.plugin = Plugin(self.cache, self.disk)
+        self.plugin = Plugin(clock, self.cache, self.disk)
         if hardware.disk_tokens:
             self.cache.on_backup = self.disk.back_up
         self._inbox: list[Callable[[], None]] = []

@@ -3,8 +3,8 @@
 from aginfer.lab.simulator.clock import Clock
 from aginfer.lab.simulator.daemon import Daemon
 from aginfer.lab.simulator.engine import Engine
-from aginfer.scheduler.loop import READ_INTERVAL_S
 from aginfer.scheduler.policy import Policy
+from aginfer.scheduler.settings import READ_INTERVAL_S
 from aginfer.scheduler.shadow import CacheSize
 from aginfer.scheduler.view import EngineView
 

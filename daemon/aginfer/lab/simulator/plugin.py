@@ -4,23 +4,24 @@ from collections.abc import Iterable
 from functools import partial
 
 from aginfer.lab.simulator.cache import Cache
+from aginfer.lab.simulator.clock import Clock
 from aginfer.lab.simulator.disk import Disk
 from aginfer.lab.simulator.hardware import PAGE_TOKENS
 from aginfer.lab.simulator.tree import Node
 from aginfer.protocol import PROTOCOL, EngineState, Hint, Mark, Migration, RankState, Tier, TierUsage, Unit
-from aginfer.rules import Standing
+from aginfer.rules import HintBook
 
-_UNSAID = Standing(paused=False, value=0.0)
 _BYTES_PER_TOKEN = 56 * 1024
 
 
 class Plugin:
-    def __init__(self, cache: Cache, disk: Disk) -> None:
+    def __init__(self, clock: Clock, cache: Cache, disk: Disk) -> None:
+        self._clock = clock
         self._cache = cache
         self._disk = disk
         self._tips: dict[str, Node] = {}
         self._units: dict[str, tuple[Node, int]] = {}
-        self._max_stamp = 0
+        self._book = HintBook()
 
     def claim(self, program: str, tip: Node) -> None:
         self.release(program)
@@ -49,20 +50,14 @@ class Plugin:
         for node in [node for node in tree.nodes if not node.kept or len(node.children) == 1]:
             tree.tidy(node)
 
-    def put_hints(self, hints: Iterable[Hint]) -> None:
-        standings = self._cache.standings
-        for hint in hints:
-            standings[hint.program] = standings.get(hint.program, _UNSAID)._replace(value=hint.value)
-            self._max_stamp = max(self._max_stamp, hint.stamp)
+    def put_hints(self, hints: list[Hint]) -> None:
+        self._book.update(self._cache.standings, self._book.put_hints(hints, self._clock.now))
 
-    def put_marks(self, marks: Iterable[Mark]) -> None:
-        standings = self._cache.standings
+    def put_marks(self, marks: list[Mark]) -> None:
+        self._book.update(self._cache.standings, self._book.put_marks(marks, self._clock.now))
         for mark in marks:
             if mark.state == "ended":
-                standings.pop(mark.pid, None)
                 self.release(mark.pid)
-            else:
-                standings[mark.pid] = standings.get(mark.pid, _UNSAID)._replace(paused=mark.state == "paused")
 
     def migrate(self, migrations: Iterable[Migration]) -> None:
         """Its copies run beside the forward stream."""
@@ -103,6 +98,8 @@ class Plugin:
 
     def state(self, running: int, queued: int) -> EngineState:
         cache, disk, units = self._cache, self._disk, []
+        book = self._book
+        book.update(cache.standings, book.expire(self._clock.now))
         self._units = {}
         unowned_hbm = unowned_dram = 0
         pending: list[tuple[Node, str | None]] = [(node, None) for node in cache.tree.root.children.values()]
@@ -130,7 +127,7 @@ class Plugin:
         rank = RankState(0, running, queued, usage, units)
         rank.disk_read_token_s, rank.disk_write_token_s = disk.paces_s
         rank.disk_written_bytes, rank.disk_allowance_tokens = round(disk.written_bytes), disk.allowance_tokens
-        return EngineState(PROTOCOL, "simulated", PAGE_TOKENS, _BYTES_PER_TOKEN, self._max_stamp, [], [rank])
+        return EngineState(PROTOCOL, "simulated", PAGE_TOKENS, _BYTES_PER_TOKEN, book.max_stamp, book.paused, [rank])
 
 
 def _name(node: Node, tokens: int) -> str:

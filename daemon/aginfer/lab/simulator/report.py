@@ -11,7 +11,7 @@ from rich import box
 from rich.bar import Bar
 from rich.table import Table
 
-from aginfer.lab.bench.summary import Summary
+from aginfer.lab.bench.result import Summary
 
 VERSION = 1
 _BAR_CELLS = 10

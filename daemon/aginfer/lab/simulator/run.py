@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from msgspec import structs
 
 from aginfer.lab.bench.records import TurnRecord
+from aginfer.lab.bench.result import Summary
 from aginfer.lab.bench.score import score_run
 from aginfer.lab.bench.settings import Window
-from aginfer.lab.bench.summary import Summary
 from aginfer.lab.bench.workload import Workload
 from aginfer.lab.simulator.agents import Agents, Clients
 from aginfer.lab.simulator.clock import Clock
@@ -19,6 +19,7 @@ from aginfer.lab.simulator.gated import Gated
 from aginfer.lab.simulator.hardware import Hardware
 from aginfer.lab.simulator.oracle import Oracle, OracleTracker
 from aginfer.lab.simulator.peers import MoriStyle, ThunderStyle
+from aginfer.scheduler.classes import TrafficClass
 from aginfer.scheduler.policy import Policy
 from aginfer.scheduler.settings import PolicySettings
 from aginfer.scheduler.shadow import CacheSize
@@ -57,7 +58,11 @@ def run(policy: str, workload: Workload, setup: Setup) -> Summary:
     (records, written_bytes), window = _replay(policy, workload, setup), workload.settings.window
     ends_s = [record.done_s for record in records if record.done_s is not None]
     # As in the benchmark, a trace that runs out ends the window with its last reply.
-    if workload.open_loop and len(ends_s) == len(workload.programs) and window.start_s < max(ends_s) < window.end_s < math.inf:
+    if (
+        workload.open_loop
+        and len(ends_s) == len(workload.programs)
+        and window.start_s < max(ends_s) < window.end_s < math.inf
+    ):
         window = Window(window.start_s, max(ends_s))
     summary = score_run(records, workload.settings, window, setup.hardware.idle_costs)
     written_gb_per_day = written_bytes / 1e9 / summary.window_s * 86_400
@@ -85,7 +90,8 @@ def _replay(policy: str, workload: Workload, setup: Setup) -> tuple[list[TurnRec
 
 
 def front_for(policy: str, clock: Clock, engine: Engine, setup: Setup) -> Front:
-    hardware, settings = setup.hardware, setup.policy_settings
+    hardware, classes = setup.hardware, {TrafficClass().name: TrafficClass(), **setup.clients.classes}
+    settings = replace(setup.policy_settings, heaviest_weight=max(each.weight for each in classes.values()))
     limits, rest = (_IDLE_EXPIRY_S, _MAX_PROGRAMS, settings.target_wait_s), (hardware.control_delay_s, setup.levers_off)
     match policy:
         case "aginfer":

@@ -48,7 +48,7 @@ class Figures:
         return {
             "ratio": load and load.ratio,
             "expected_wait_s": load and load.expected_wait_s,
-            "active_contexts": sum(gate.capacity.contexts for gate in gates),
+            "active_contexts": sum(len(gate.snapshot.working_set) for gate in gates),
             "held_turns": len(self._loop.tracker.held),
             "series": self._series(lambda slot: slot.load),
         }

@@ -1,15 +1,46 @@
-"""Turns a ranking into the hints and marks that the engine has not yet heard."""
+"""What each context's KV is worth, and the hints and marks that tell the engine. It evicts the least valuable."""
 
 from collections.abc import Iterable, Mapping
 
 from aginfer.protocol import Hint, Mark
+from aginfer.scheduler.costs import CostModel
+from aginfer.scheduler.gate import Gate
+from aginfer.scheduler.migrations import IN_ENGINE_VALUE, NEXT_VALUE
+from aginfer.scheduler.model import Context
+from aginfer.scheduler.shares import Shares
 
 HINT_TTL_S = 60.0
 _RENEW_S = 10.0
 _TOLERANCE = 0.1
+"""A value that has changed by less is not sent again until its hint is due for renewal."""
+_LINE_HORIZONS = 3
+"""What a cold turn has left in memory is valued as if it were needed in this many horizons."""
+
+
+def value_contexts(gate: Gate, costs: CostModel, shares: Shares) -> dict[Context, float]:
+    """The GPU time that a token of each saves for each second that it stays, in first tokens of a prompt."""
+    snapshot, cost = gate.snapshot, costs.relative_token_cost
+
+    def value(context: Context, rate: float) -> float:
+        # An account draws GPU time through its places in memory, but not through those of programs that have ended.
+        boost = shares.boost(context.terms) if context in snapshot.working_set else shares.least_boost
+        # Returns within a refill count much alike, so among those the cheapest to rebuild goes.
+        return boost**2 * rate / (1 + rate * snapshot.refill_s) * cost(snapshot.view.cached_tokens(context))
+
+    values = {context: value(context, rate) for context, rate in snapshot.return_rates.items()}
+    for turn in gate.line:
+        if turn.context.owner in snapshot.view.owned_tokens:
+            values[turn.context] = value(turn.context, 1 / (_LINE_HORIZONS * snapshot.horizon_s))
+    for turn in (*gate.warm, *gate.reading):
+        values[turn.context] = NEXT_VALUE * (2 - 1 / cost(turn.prompt_tokens))
+    for turn in gate.batch:
+        values[turn.context] = IN_ENGINE_VALUE * cost(turn.prompt_tokens)
+    return values
 
 
 class Announcer:
+    """Says only what the engine has not yet heard."""
+
     def __init__(self) -> None:
         self._stamp = 0
         self._hinted: dict[str, tuple[float, float]] = {}

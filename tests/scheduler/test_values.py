@@ -1,5 +1,5 @@
 from aginfer.protocol import Mark
-from aginfer.scheduler.ranking import IN_ENGINE_VALUE, NEXT_VALUE
+from aginfer.scheduler.migrations import IN_ENGINE_VALUE, NEXT_VALUE
 
 
 def test_the_ranking(full):
@@ -10,11 +10,12 @@ def test_the_ranking(full):
     full.serve("evicted", 2000, tier=None)
     full.serve("in-line", 2000, cached=1000)
     full.serve("next", 2000)
-    full.queued = 1
+    full.run("running-small", 4000)
     for name in ("in-line", "next"):
         full.arrive(name, 2100)
-    full.run("running-small", 1000)
+    full.max_stamp = 100
     values = full.values()
+    del values["resident"]
     assert sorted(values, key=values.get)[:2] == ["long-idle", "in-line"]
     assert {"idle-small", "idle-large"} == set(sorted(values, key=values.get)[2:4])
     assert sorted(values, key=values.get)[4:] == ["next", "running-small", "busy"]
@@ -23,12 +24,12 @@ def test_the_ranking(full):
 
 
 def test_hints_are_renewed_but_not_repeated(full):
-    assert [list(full.values(at)) for at in (0, 9, 11)] == [["busy"], [], ["busy"]]
+    assert ["busy" in full.values(at) for at in (9, 11, 12)] == [False, True, False]
 
 
 def test_stamps_continue_above_the_engines(full):
     full.max_stamp = 700
-    assert [hint.stamp for hint in full.decide().hints] == [701]
+    assert {hint.stamp for hint in full.decide().hints} == {701}
 
 
 def test_an_end_is_passed_on_for_every_context(full):
@@ -49,7 +50,7 @@ def test_one_shot_requests_lose_their_worth_and_agents_keep_theirs(full):
     values = full.values(full.clock.now + 4)
     assert values["agent"] > 5 * values["once119"]
     full.decide(full.clock.now + 61)
-    assert set(full.tracker.programs) == {"busy", "agent"}
+    assert set(full.tracker.programs) == {"busy", "resident", "agent"}
 
 
 def test_blind_the_gate_opens_and_only_traffic_makes_hints(full):

@@ -1,5 +1,0 @@
-"""Moved to `workload`."""
-
-from aginfer.lab.bench.workload import Instance, ScaledTurn
-
-__all__ = ["Instance", "ScaledTurn"]

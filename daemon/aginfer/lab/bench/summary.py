@@ -1,5 +1,0 @@
-"""Moved to `result`."""
-
-from aginfer.lab.bench.result import Summary
-
-__all__ = ["Summary"]
