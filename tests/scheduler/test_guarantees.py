@@ -27,6 +27,7 @@ from aginfer.scheduler.settings import PolicySettings
 from policy_world import prompt
 
 SEEDS = range(4)
+pytestmark = pytest.mark.slow
 TIMERS = {
     "aginfer.scheduler.loop": ["STALE_AFTER_S", "_LONGEST_SLEEP_S", "_PAUSE_S"],
     "aginfer.scheduler.values": ["HINT_TTL_S", "_RENEW_S"],

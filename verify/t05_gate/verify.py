@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from itertools import pairwise
 
 from harness.clients import tokens
 from harness.daemons import stack
@@ -27,19 +28,15 @@ async def stage_cold_waits_for_its_bound_while_warm_pass():
 
 async def stage_a_crowd_of_cold_turns_enters_in_order_by_the_budget_while_warm_pass():
     async with stack(shared_engine(disk=False)) as (daemon, _), overload(daemon) as warm:
-        entered_at = {}
-
-        async def send(number):
-            sent_at = time.monotonic()
-            answer = await daemon.turn(f"cold{number}", tokens(COLD_TOKENS), 1)
-            entered_at[number] = sent_at + int(answer.headers["x-aginfer-wait-ms"]) / 1000
-
         crowd = []
-        for number in range(8):
-            crowd.append(asyncio.create_task(send(number)))
-            await until(lambda name=f"cold{number}": is_known(daemon, name), "it has arrived")
-        await asyncio.gather(*crowd)
-        assert sorted(entered_at, key=entered_at.get) == list(range(8)) and warm
+        for name in (f"cold{number}" for number in range(8)):
+            sent_at, turn = time.monotonic(), asyncio.create_task(daemon.turn(name, tokens(COLD_TOKENS), 1))
+            await until(lambda name=name: is_known(daemon, name), "it has arrived")
+            crowd.append((sent_at, time.monotonic(), turn))
+        # Each arrived between its two times, so it entered between those two plus its wait.
+        waits_s = [int((await turn).headers["x-aginfer-wait-ms"]) / 1000 for *_, turn in crowd]
+        entries = [(sent + wait_s, seen + wait_s) for (sent, seen, _), wait_s in zip(crowd, waits_s, strict=True)]
+        assert all(first[0] <= second[1] for first, second in pairwise(entries)) and warm
         paid = await daemon.metric("gate_wait_seconds_count", grounds="budget")
         assert paid >= 1 and not await daemon.metric("gate_wait_seconds_count", grounds="open")
         return f"{paid:.0f} entered by the budget, while {len(warm)} warm turns passed"

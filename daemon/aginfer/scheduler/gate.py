@@ -219,7 +219,7 @@ class Gate:
     @property
     def spare_share(self) -> float:
         """Of the GPU. A small batch takes nearly as long as a large one, so this much can go to prefills for little."""
-        return max(0.0, 1 - self.batch.fill / self._settings.fed_fill)
+        return 0.0 if self.warm else max(0.0, 1 - self.batch.fill / self._settings.fed_fill)
 
     def _earning_share(self, now: float) -> float:
         settings, needed = self._settings, 0.0
