@@ -3,8 +3,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[1]
 
 
@@ -42,24 +40,3 @@ def test_the_engine_imports_only_the_protocol_and_its_own_rules_from_the_daemon(
 def test_the_plugin_does_nothing_unless_switched_on():
     script = "import sys, aginfer_sglang as a; a.install(); print(a.adapter.cpu.activate(), 'sglang' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], env={}, text=True).split() == ["None", "False"]
-
-
-def test_every_method_that_shadows_one_of_sglangs_is_checked_at_start_up():
-    pytest.importorskip("sglang")
-    from aginfer_sglang.adapter.build import SUBCLASSES
-
-    unmarked = set()
-    for subclass in SUBCLASSES:
-        ours = [each for each in subclass.__mro__ if each.__module__.startswith("aginfer_sglang.")]
-        theirs = {name for each in subclass.__mro__ if each not in ours for name in vars(each)}
-        for name, member in (item for each in ours for item in vars(each).items()):
-            if (
-                callable(member)
-                and name in theirs
-                and not name.startswith("__")
-                and not getattr(member, "__override__", False)
-            ):
-                unmarked.add(name)
-    assert unmarked == {"get", "set", "batch_get", "batch_set"} | {
-        *("get_data_page", "get_dummy_flat_data_page", "set_from_flat_data_page")
-    }

@@ -112,6 +112,15 @@ def test_an_attempt_to_update_retires_the_name_for_every_later_start(tmp_path):
             time.sleep(0.001)
 
 
+def test_the_ranks_of_a_run_agree_on_each_name_and_no_name_comes_twice():
+    def names_in(run):
+        name = EngineName()
+        steps = partial(name.on_start, run), *(partial(name.on_update, keeps_memory=False), name.on_flush) * 2
+        return [step() or name.text for step in steps]
+
+    assert names_in("one") == names_in("one") and len({*names_in("one"), *names_in("other")}) == 10
+
+
 def test_a_disk_that_is_attached_after_an_update_does_not_get_the_first_weights_name(tmp_path):
     name = EngineName()
     name.on_update(keeps_memory=False)

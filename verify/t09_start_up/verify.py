@@ -41,7 +41,7 @@ async def stage_plugin_off_is_stock():
 async def stage_a_name_that_sglang_has_lost_stops_the_start():
     for module, name in (
         ("managers.scheduler", "Scheduler._should_defer_prefill"),
-        ("mem_cache.unified_radix_cache", "UnifiedRadixCache._finish_backup_ack"),
+        ("mem_cache.unified_radix_cache", "UnifiedRadixCache._demote"),
     ):
         script = f"from sglang.srt.{module} import {name.partition('.')[0]}; del {name}"
         script += "; import aginfer_sglang; aginfer_sglang.install()"

@@ -1,34 +1,29 @@
 """Builds each scheduler's cache: the plugin's, or at the lowest level SGLang's own."""
 
+import os
 from functools import partial
 from typing import Any
 
-from sglang.srt.managers import tp_worker
 from sglang.srt.managers.cache_controller import HiCacheController
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache import registry
 from sglang.srt.mem_cache.storage import StorageBackendFactory
 from sglang.srt.mem_cache.unified_cache.tree_core_registry import register_tree_core_backend
-from sglang.srt.runtime_context import get_parallel, get_schedule
+from sglang.srt.runtime_context import get_parallel
 from sglang.srt.utils.common import TypeBasedDispatcher
 
 from aginfer import levels
 from aginfer.protocol import Support
 from aginfer_sglang.adapter import announce, coding, liveness, pool_kinds, scheduler, support, training
-from aginfer_sglang.adapter.coded_pool import CodedHostPool
 from aginfer_sglang.adapter.disk import Disk, folder_of
 from aginfer_sglang.adapter.envelopes import ControlReq, ControlReqOutput, program_of
 from aginfer_sglang.adapter.inputs import inputs_of
 from aginfer_sglang.adapter.state import rank_state
-from aginfer_sglang.adapter.states import States
 from aginfer_sglang.adapter.tree import OwnedTreeCore
-from aginfer_sglang.adapter.windows import Windows
 from aginfer_sglang.adapter.wrap import Hook, around
 from aginfer_sglang.adapter.writeback import WriteBackCache
 from aginfer_sglang.rank.agent import RankAgent
 from aginfer_sglang.store.identity import EngineName
-
-SUBCLASSES = WriteBackCache, OwnedTreeCore, Windows, States, Disk, CodedHostPool
 
 
 def attach() -> None:
@@ -37,13 +32,6 @@ def attach() -> None:
     around(registry, "default_radix_cache_factory")(builder.build_cache)
     around(StorageBackendFactory, "_do_create_backend")(builder.build_storage)
     around(Scheduler, "init_request_dispatcher")(builder.finish)
-
-    @around(tp_worker, "get_request_length_limits")
-    def _(limits: Hook, context_tokens: int, pool_tokens: int, **others: Any) -> tuple[int, int]:
-        """A prompt is admitted once its pages and one more leave room. SGLang would queue a longer one for ever."""
-        most_tokens, most_prompt_tokens = limits(context_tokens, pool_tokens, **others)
-        page_size = get_schedule().page_size
-        return most_tokens, min(most_prompt_tokens, (pool_tokens // page_size - 2) * page_size)
 
     @around(HiCacheController, "_generic_page_set")
     def _(stock: Hook, controller: Any, *args: Any) -> Any:
@@ -76,6 +64,7 @@ class _Builder:
         self._context, context.params.tree_core_backend = context, "aginfer"
         if self._coding.codec != "none":
             self._coding.seams.attach()
+        self._name.on_start(f"{os.environ['SGLANG_RUN_ID']} {get_parallel().dp_rank}")
         cache = registry.create_unified_radix_cache(context, cache_class=WriteBackCache)
         cache.engine_name = self._name
         # Now, since the scheduler goes on to hand its methods to its parts.
@@ -95,8 +84,15 @@ class _Builder:
         pools = levels.of_pools(pool_kinds.built(engine.tree_cache)) if self._context else self._on_device
         engine.aginfer_support = support.with_pools(engine.server_args, pools, self._coding.outcome)
         announce.check_demands(engine.aginfer_support, self._coding.why_none)
+        _limit_prompts(engine)
         if self._context:
             _take_charge(engine)
+
+
+def _limit_prompts(engine: Any) -> None:
+    """A prompt is admitted only if its pages and one more leave room. SGLang would queue a longer one for ever."""
+    pages = engine.max_total_num_tokens * engine.kv_shard_widening // engine.page_size
+    engine.max_req_input_len = min(engine.max_req_input_len, (pages - 2) * engine.page_size)
 
 
 def _take_charge(engine: Any) -> None:

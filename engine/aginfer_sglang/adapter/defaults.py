@@ -34,7 +34,7 @@ _PAGE_TOKENS = 64
 _STATES = {"hybrid_cache_checkpoints_level": 3}
 _NAMES = {*_ALWAYS, *_HOST_TIER, *_DISK_TIER, *_STATES, "page_size", "mamba_radix_cache_strategy"}
 
-KEPT_OPTIONS = (
+_KEPT = (
     *("attention_backend", "prefill_attention_backend", "decode_attention_backend"),
     *("speculative_draft_attention_backend", "kv_cache_dtype"),
     *("disable_overlap_schedule", "disable_radix_cache", "disable_hybrid_swa_memory"),
@@ -96,7 +96,7 @@ def _choose(from_cli_args: Hook, typed: argparse.Namespace) -> tuple[dict[str, A
     for picks in itertools.product((True, False), repeat=len(groups)):
         chosen = frozenset(itertools.compress(groups, picks))
         defaults = _ALWAYS | {name: value for feature in chosen for name, value in groups[feature].items()}
-        if not (objection := _objection(_try(from_cli_args, _filled(typed, defaults)), stock, typed)):
+        if not (objection := _objection(_try(from_cli_args, _filled(typed, defaults)), stock, typed, chosen)):
             # Every larger set has been tried by now.
             return defaults, {feature: objections[chosen | {feature}] for feature in groups if feature not in chosen}
         objections[chosen] = objection
@@ -145,16 +145,18 @@ def _quiet() -> Iterator[None]:
         logging.disable(before)
 
 
-def _objection(trial: _Trial, stock: _Trial, typed: argparse.Namespace) -> str | None:
+def _objection(trial: _Trial, stock: _Trial, typed: argparse.Namespace, chosen: frozenset[str]) -> str | None:
     if not trial.options or trial.refusal not in (None, stock.refusal):
         return trial.refusal
     ours = resolving_view(trial.options)
-    if ours.enable_hierarchical_cache and isinstance(typed.enable_hierarchical_cache, _Untyped):
-        if cause := _why_no_host_tier(trial.options):
-            return cause
-    elif not ours.enable_hierarchical_cache and ours.hicache_storage_backend and announce.demands().disk:
+    adds_host_tier = support.HOST_TIER in chosen and isinstance(typed.enable_hierarchical_cache, _Untyped)
+    if adds_host_tier and (cause := _why_no_host_tier(trial.options)):
+        return cause
+    if support.DISK_TIER in chosen and not ours.enable_hierarchical_cache:
         return "there is no host tier"
-    for name in KEPT_OPTIONS if stock.options else ():
+    if support.PAGES in chosen and ours.page_size == 1:
+        return "SGLang takes only pages of one token with these flags"
+    for name in _KEPT if stock.options else ():
         before, after = getattr(resolving_view(stock.options), name), getattr(ours, name)
         if before not in (after, _LAST_RESORT):
             return f"SGLang would change --{name.replace('_', '-')} from {before} to {after}"

@@ -6,7 +6,7 @@ from importlib.metadata import version
 from aginfer import levels
 from aginfer.control_token import chosen_token, own_token
 from aginfer.errors import DeploymentError
-from aginfer_sglang.adapter import announce, cpu
+from aginfer_sglang.adapter import announce, cpu, names
 
 
 def install() -> None:
@@ -23,12 +23,14 @@ def install() -> None:
 
         # A fault in the token's file is better met before the model has loaded.
         own_token(chosen_token())
+        names.check(names.EVERYWHERE)
+        if cpu.is_selected():
+            names.check(names.ON_A_CPU)
 
-        from aginfer_sglang.adapter import build, defaults, host_budget, liveness, server, wrap
+        from aginfer_sglang.adapter import build, defaults, host_budget, liveness, server
 
         for module in (announce, defaults, build, server, host_budget, liveness):
             module.attach()
-        wrap.check_overrides(*build.SUBCLASSES)
     except DeploymentError as error:
         announce.refuse(error.message)
     except Exception as error:

@@ -9,7 +9,7 @@ from sglang.srt.managers.tokenizer_manager import TokenizerManager, print_except
 
 from aginfer.control_token import chosen_token, own_token, token_for
 from aginfer.protocol import CACHE_SALT_HEADER, PROGRAM_HEADER
-from aginfer_sglang.adapter import announce, liveness
+from aginfer_sglang.adapter import announce, liveness, names
 from aginfer_sglang.adapter.envelopes import ControlReq, ControlReqOutput, Heartbeat, label_request
 from aginfer_sglang.adapter.link import SchedulerLink
 from aginfer_sglang.adapter.wrap import Hook, Seams, around
@@ -32,6 +32,7 @@ def attach() -> None:
     def _(init_communicators: Hook, manager: Any) -> None:
         from sglang.srt.entrypoints import http_server
 
+        names.check(names.IN_THE_SERVER)
         init_communicators(manager)
 
         @around(http_server, "set_global_state")

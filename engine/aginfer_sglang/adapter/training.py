@@ -59,8 +59,8 @@ def _(check: Hook, updater: Any, request: Any) -> Any:
 @seams.around(Scheduler, "handle_generate_request")
 def _(handle: Hook, scheduler: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
     """SGLang refuses a flush while requests run. Until one succeeds, new requests get a tree of their own."""
-    if (name := scheduler.tree_cache.engine_name).hides_memory:
-        request.extra_key = name.text + (request.extra_key or "")
+    if (cache := scheduler.tree_cache).engine_name.hides_memory:
+        request.extra_key = f"aginfer-{cache.generation}-{request.extra_key or ''}"
     return handle(scheduler, request, *args, **kwargs)
 
 

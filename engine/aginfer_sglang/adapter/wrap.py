@@ -1,4 +1,4 @@
-"""Changes to SGLang's functions and classes. Unlike its hook registry, each raises when its target has gone."""
+"""Changes to SGLang's functions and classes."""
 
 import functools
 from collections.abc import Callable
@@ -28,14 +28,12 @@ def replace(owner: Any, name: str, value: object) -> None:
 
 
 class Seams:
-    """Wrappers that only some levels get. Their targets are checked as they are declared, before any weights load."""
+    """Wrappers that only some levels get."""
 
     def __init__(self) -> None:
         self._pending: list[Callable[[], None]] = []
 
     def around(self, owner: Any, name: str) -> Callable[[Hook], Hook]:
-        getattr(owner, name)
-
         def declare(hook: Hook) -> Hook:
             self._pending.append(lambda: around(owner, name)(hook))
             return hook
@@ -45,13 +43,3 @@ class Seams:
     def attach(self) -> None:
         while self._pending:
             self._pending.pop(0)()
-
-
-def check_overrides(*classes: type) -> None:
-    """A method marked `@override` would silently never run if SGLang renamed its own."""
-    for subclass in classes:
-        ours = [each for each in subclass.__mro__ if each.__module__.startswith("aginfer_sglang.")]
-        theirs = [each for each in subclass.__mro__ if each not in ours]
-        for name, method in (item for each in ours for item in vars(each).items()):
-            if getattr(method, "__override__", False) and not any(name in vars(each) for each in theirs):
-                raise AttributeError(f"{theirs[0].__name__} has no method {name!r} to override")

@@ -22,13 +22,18 @@ class EngineName:
     """Pages under an earlier name are out of reach, and the store evicts them in their turn."""
 
     def __init__(self) -> None:
-        self._rename()
+        self.on_start(secrets.token_hex())
         self.hides_memory = False
         """Whether HBM and DRAM hold KV of earlier weights that nobody asked to keep."""
         self._cache_is_mixed = self._is_updated = False
         self._mark: Path | None = None
         """The file that would retire the name that a restart arrives at."""
         self._started_at = time.time()
+
+    def on_start(self, run: str) -> None:
+        """Ranks that read one another's pages give the same `run`, and so take the same names. No other run may."""
+        self._unrepeatable = run
+        self._rename()
 
     def on_load(self, inputs_of: Callable[[Files], Mapping[str, object]], disk_dir: str) -> None:
         """The same inputs give the same name, so a restart finds its pages. A disk may be attached at any time."""
@@ -61,7 +66,7 @@ class EngineName:
             self._cache_is_mixed = self.hides_memory = False
 
     def _rename(self) -> None:
-        self.text = secrets.token_hex(8)
+        self.text = self._unrepeatable = digest(self._unrepeatable)
 
 
 def _retire(mark: Path) -> None:
