@@ -16,8 +16,8 @@ from pathlib import Path
 import click
 
 from aginfer_sglang.store.folder import owner_id
+from aginfer_sglang.store.lru import Share
 from aginfer_sglang.store.page_file import file_bytes
-from aginfer_sglang.store.shelf import Share
 from aginfer_sglang.store.store import Page, PageStore
 
 KIND = "0123456789abcdef"

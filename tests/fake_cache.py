@@ -160,7 +160,7 @@ class FakeCache:
     def units(self):
         """By the prefix that each ends: its tiers, and its owners."""
         runs = owned_runs(self.ledger)
-        return {prefix(run.nodes[0]): ("+".join(run.tiers), "".join(run.programs)) for run in runs}
+        return {prefix(run.nodes[0]): ("+".join(run.tiers), "".join(run.contexts)) for run in runs}
 
     def migration(self, text, add="", remove="", rank=0):
         [run] = [run for run in owned_runs(self.ledger) if prefix(run.nodes[0]) == text]

@@ -11,7 +11,7 @@ from aginfer.proxy.records import Recorder, _append
 from aginfer.recording import LINE_START
 from aginfer.status.metrics import Metrics
 from aginfer_sglang.store.folder import Folder
-from aginfer_sglang.store.shelf import Share
+from aginfer_sglang.store.lru import Share
 from aginfer_sglang.store.store import Page, PageStore
 
 PAGE = f"{'a' * 16}-{'b' * 64}_model_0_1.bin"

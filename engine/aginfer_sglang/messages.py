@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from aginfer.protocol import Event, Hint, Mark, MigrateReply, Migration, RankState, Thresholds
 
-MAX_PROGRAMS = 20_000
-"""Past this the longest-idle program is released, so that memory is bounded even with no daemon to end them."""
+MAX_CONTEXTS = 20_000
+"""Past this the longest-idle context is released, so that memory is bounded even with no daemon to end them."""
 
 
 class Report(Struct, tag=True):

@@ -56,7 +56,7 @@ def test_a_program_keeps_its_last_turn_until_the_next_has_ended(cache):
 
 
 def test_past_the_limit_the_longest_idle_program_is_released(cache, monkeypatch):
-    monkeypatch.setattr(ledger_module, "MAX_PROGRAMS", 2)
+    monkeypatch.setattr(ledger_module, "MAX_CONTEXTS", 2)
     for program in "abac":
         cache.turn(program, program * 2)
     assert set(cache.units()) == {"aa", "cc"}
@@ -172,4 +172,4 @@ def test_units_always_cover_each_programs_path_exactly(cache, seed):
         assert len({unit.hash for unit in units}) == len(units) and all(unit.tiers for unit in units)
         assert all(unit.parent in [None, *(each.hash for each in units[:at])] for at, unit in enumerate(units))
         for claim in cache.ledger.claims():
-            assert sum(unit.tokens for unit in units if claim.program in unit.programs) == len(prefix(claim.tip))
+            assert sum(unit.tokens for unit in units if claim.context in unit.programs) == len(prefix(claim.tip))

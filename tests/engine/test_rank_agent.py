@@ -34,22 +34,22 @@ def test_a_report_has_units_only_if_asked(cache, ask):
 def test_hints_and_pauses_expire_by_the_commands_time(cache, ask):
     assert ask(PutHints([Hint("a", 2.0, 7, 10.0)]), now=1000.0) is None
     ask(PutMarks([Mark("a", "paused")]), now=1000.0)
-    for after_s, standings in [(9.9, {"a": Standing(True, 2.0)}), (10, {"a": Standing(True, 0.0)}), (PAUSE_TTL_S, {})]:
+    for after_s, priorities in [(9.9, {"a": Standing(True, 2.0)}), (10, {"a": Standing(True, 0.0)}), (PAUSE_TTL_S, {})]:
         report = ask(REPORT, now=1000.0 + after_s)
-        assert (cache.order.standings, report.paused, report.max_stamp) == (standings, list(standings), 7)
+        assert (cache.order.priorities, report.paused, report.max_stamp) == (priorities, list(priorities), 7)
 
 
 def test_a_hint_that_was_overtaken_is_ignored(cache, ask):
     ask(PutHints([Hint("a", 2.0, 7, 10.0)]))
     ask(PutHints([Hint("a", 1.0, 6, 10.0)]))
-    assert cache.order.standings == {"a": Standing(False, 2.0)}
+    assert cache.order.priorities == {"a": Standing(False, 2.0)}
 
 
 def test_eviction_takes_the_unhinted_then_the_idle_the_paused_and_the_queued(cache, ask):
     tips = {program: cache.turn(program, "sys" + program) for program in "qpiu"}
     ask(PutHints([Hint("i", 9.0, 1, 10.0), Hint("p", 2.0, 1, 10.0), Hint("q", 1.0, 1, 10.0)]))
     ask(PutMarks([Mark("p", "paused"), Mark("i", "paused"), Mark("i", "active")]))
-    cache.order.queued_programs = lambda: {"q"}
+    cache.order.queued_contexts = lambda: {"q"}
     cache.order.begin_walk()
     assert sorted(tips, key=lambda program: cache.order.worth(tips[program])) == list("uipq")
     assert cache.order.worth(tips["u"].parent) == cache.order.worth(tips["q"]) > UNHINTED
@@ -60,7 +60,7 @@ def test_an_ended_program_loses_its_kv_its_hint_and_its_pause(cache, ask):
     ask(PutHints([Hint("a", 2.0, 1, 10.0)]))
     ask(PutMarks([Mark("a", "paused"), Mark("a", "ended"), Mark("stranger", "ended")]))
     report = ask(REPORT)
-    assert not (report.state.units or report.paused or cache.order.standings)
+    assert not (report.state.units or report.paused or cache.order.priorities)
 
 
 def test_thresholds_that_defer_do_not_replace_those_that_were_set(ask):

@@ -18,8 +18,8 @@ def audit(cache: Any) -> None:
     for run in kept:
         run.valid = False
     fresh = owned_runs(core.ledger)
-    assert [(run.nodes, run.tiers, run.programs) for run in kept] == [
-        (run.nodes, run.tiers, run.programs) for run in fresh
+    assert [(run.nodes, run.tiers, run.contexts) for run in kept] == [
+        (run.nodes, run.tiers, run.contexts) for run in fresh
     ], "a change to a node went unrecorded"
 
     if cache.enable_storage:

@@ -16,7 +16,7 @@ from aginfer import levels
 from aginfer.protocol import Support
 from aginfer_sglang.adapter import announce, coding, liveness, pool_kinds, scheduler, support, training
 from aginfer_sglang.adapter.disk import Disk, folder_of
-from aginfer_sglang.adapter.envelopes import ControlReq, ControlReqOutput, program_of
+from aginfer_sglang.adapter.envelopes import ControlReq, ControlReqOutput, context_of
 from aginfer_sglang.adapter.inputs import inputs_of
 from aginfer_sglang.adapter.state import rank_state
 from aginfer_sglang.adapter.tree import OwnedTreeCore
@@ -100,7 +100,7 @@ def _take_charge(engine: Any) -> None:
     token_pools = [entry for entry in cache.host_pool_group.entries if pool_kinds.holds_every_token(entry.name, cache)]
     cache.is_managed = engine.aginfer_support.level == "managed"
     cache.bytes_per_token = int(sum(entry.host_pool.size_per_token for entry in token_pools))
-    cache.order.queued_programs = lambda: {program_of(request) for request in engine.waiting_queue}
+    cache.order.queued_contexts = lambda: {context_of(request) for request in engine.waiting_queue}
     if disk := cache.tiers.disk:
         disk.token_pools, cache.tree_core.has_disk = [entry.name for entry in token_pools], cache.tiers.has_disk
     if cache.tiers.has_disk and cache.tree_core.tails:

@@ -10,7 +10,7 @@ from typing_extensions import override
 
 from aginfer.protocol import Tier
 from aginfer_sglang.adapter.audit import audit
-from aginfer_sglang.adapter.envelopes import program_of
+from aginfer_sglang.adapter.envelopes import context_of
 from aginfer_sglang.adapter.states import States
 from aginfer_sglang.adapter.tiers import CacheTiers
 from aginfer_sglang.adapter.timing import StepTimes
@@ -47,7 +47,7 @@ class OwnedCache(UnifiedRadixCache):
         super().reset()
         self.generation += 1
         self.ledger, self.order, self.tiers = self.tree_core.ledger, self.tree_core.order, CacheTiers(self)
-        self.mover = Mover(self.tiers, self.ledger, lambda: self.order.queued_programs())
+        self.mover = Mover(self.tiers, self.ledger, lambda: self.order.queued_contexts())
 
     def release_unusable(self) -> None:
         pools.release_unusable(self.tree_core.tails, self.ledger)
@@ -87,8 +87,8 @@ class OwnedCache(UnifiedRadixCache):
     @override
     def checkpoint_into_tree(self, req: Any, **kwargs: Any) -> None:
         super().checkpoint_into_tree(req, **kwargs)
-        if program := program_of(req):
-            self.ledger.follow(req.rid, program, self.tree_core.node_by_id(req.last_node))
+        if context := context_of(req):
+            self.ledger.follow(req.rid, context, self.tree_core.node_by_id(req.last_node))
 
     @override
     def on_release(self, req: Any, *, checkpointed: bool) -> None:

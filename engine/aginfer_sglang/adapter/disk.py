@@ -20,8 +20,8 @@ from aginfer.protocol import WEAR_VARIABLE
 from aginfer.rules import DiskPace
 from aginfer_sglang.adapter.pool_kinds import of_host_pool
 from aginfer_sglang.store.identity import EngineName, digest
+from aginfer_sglang.store.lru import Share
 from aginfer_sglang.store.page_file import Pieces, file_bytes
-from aginfer_sglang.store.shelf import Share
 from aginfer_sglang.store.store import Page, PageStore
 
 _DEFAULT_CAP = "16G"

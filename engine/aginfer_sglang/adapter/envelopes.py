@@ -1,4 +1,4 @@
-"""How the plugin's messages, and a request's owner, travel on SGLang's own channels."""
+"""How the plugin's messages, and a request's context, travel on SGLang's own channels."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from msgspec import structs
 from sglang.srt.managers.io_struct import BaseReq
 from sglang.srt.managers.kv_hints import KvHintAction, KvHintsEnvelope, decode_kv_hints_envelope
 
-_OWNER_ACTION = "aginfer.owner"
+_CONTEXT_ACTION = "aginfer.owner"
 
 
 class ControlReq(BaseReq, kw_only=True):  # type: ignore[call-arg]
@@ -23,18 +23,18 @@ class Heartbeat(BaseReq, kw_only=True):  # type: ignore[call-arg]
     """A busy scheduler's answer to a health probe."""
 
 
-def label_request(request: Any, program: str) -> None:
-    """Name the owner among a request's KV hints, which SGLang carries to the scheduler. The client's own stay."""
-    owner = KvHintAction(action_id=program, action_type=_OWNER_ACTION, action_version="1")
+def label_request(request: Any, context: str) -> None:
+    """Name the context among a request's KV hints, which SGLang carries to the scheduler. The client's own stay."""
+    label = KvHintAction(action_id=context, action_type=_CONTEXT_ACTION, action_version="1")
 
     def labelled(hints: Any) -> Any:
         envelope = decode_kv_hints_envelope(hints) if hints else KvHintsEnvelope(protocol_version="1", message_id="")
-        return structs.replace(envelope, actions=[owner, *envelope.actions])
+        return structs.replace(envelope, actions=[label, *envelope.actions])
 
     hints = request.kv_hints
     request.kv_hints = [labelled(item) for item in hints] if isinstance(hints, list) else labelled(hints)
 
 
-def program_of(request: Any) -> str | None:
+def context_of(request: Any) -> str | None:
     actions = request.kv_hints.actions if request.kv_hints else ()
-    return actions[0].action_id if actions and actions[0].action_type == _OWNER_ACTION else None
+    return actions[0].action_id if actions and actions[0].action_type == _CONTEXT_ACTION else None

@@ -29,7 +29,7 @@ def _(should_defer: Hook, scheduler: Any, running: Any) -> bool:
     cache = scheduler.tree_cache
     decoding = 0 if running.is_prefill_only else running.batch_size()
     defers = _pacer.defers(decoding, is_copying=bool(cache.ongoing_write_through))
-    return bool(should_defer(scheduler, running) or (defers and cache.order.standings))
+    return bool(should_defer(scheduler, running) or (defers and cache.order.priorities))
 
 
 @seams.around(Scheduler, "run_batch")

@@ -83,8 +83,8 @@ def _(generate_request: Hook, manager: Any, obj: Any, request: Any = None) -> An
                 'To allow them, give the key\'s class `kv_group = "public"`.'
             )
         obj.cache_salt = salt
-    if generates and (program := headers.get(PROGRAM_HEADER)):
-        label_request(obj, program)
+    if generates and (context := headers.get(PROGRAM_HEADER)):
+        label_request(obj, context)
         if obj.routed_dp_rank is None:
-            obj.routed_dp_rank = manager.aginfer_control.placement.rank_of(program)
+            obj.routed_dp_rank = manager.aginfer_control.placement.rank_of(context)
     return generate_request(manager, obj, request)

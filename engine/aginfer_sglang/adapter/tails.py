@@ -81,7 +81,7 @@ class Tails(TreeComponent):
             return True
         if node.tag.claims:
             return node in self._worths
-        if not self.tree_core.order.standings:
+        if not self.tree_core.order.priorities:
             return True
         return self._fits_beside_hinted(slots) and not self.cache.would_displace_owned(node)
 

@@ -1,4 +1,4 @@
-"""The copies that nobody orders. They differ from stock only for programs that a live hint gives some worth."""
+"""The copies that nobody orders. They differ from stock only for contexts that a live hint gives some worth."""
 
 from collections.abc import Iterator
 from itertools import takewhile
@@ -8,7 +8,7 @@ from typing_extensions import override
 
 from aginfer.rules import is_disk_tight, writes_behind
 from aginfer_sglang.adapter.cache import OwnedCache
-from aginfer_sglang.adapter.envelopes import program_of
+from aginfer_sglang.adapter.envelopes import context_of
 from aginfer_sglang.rank.nodes import Node, lineage
 
 
@@ -27,7 +27,7 @@ class WriteBackCache(OwnedCache):
 
     @override
     def on_release(self, req: Any, *, checkpointed: bool) -> None:
-        if checkpointed and self._is_valued(program_of(req)):
+        if checkpointed and self._is_valued(context_of(req)):
             self._finished_tips.append(self.tree_core.node_by_id(req.last_node))
         super().on_release(req, checkpointed=checkpointed)
 
@@ -69,7 +69,7 @@ class WriteBackCache(OwnedCache):
         return (
             self.is_managed
             and not node.tag.claims
-            and bool(self.order.standings)
+            and bool(self.order.priorities)
             and node in core.evictable_device_leaves
             and self.would_displace_owned(node)
         )
@@ -98,12 +98,12 @@ class WriteBackCache(OwnedCache):
     def write_backup_storage(self, node_id: int) -> None:
         claims, disk = self.tree_core.node_by_id(node_id).tag.claims, self.tiers.disk
         # Where wear is limited, the daemon spends all of the allowance.
-        is_rationed = self.is_managed and self.order.standings and disk and disk.allowance_tokens is not None
-        if not (self._is_landing and (is_rationed or any(self._is_valued(claim.program) for claim in claims))):
+        is_rationed = self.is_managed and self.order.priorities and disk and disk.allowance_tokens is not None
+        if not (self._is_landing and (is_rationed or any(self._is_valued(claim.context) for claim in claims))):
             super().write_backup_storage(node_id)
 
     def _offer_up_disk_copy(self, tip: Node) -> None:
-        """A program that has come back no longer depends on its pages, and those that are still away do."""
+        """A context that has come back no longer depends on its pages, and those that are still away do."""
         own: list[Any] = [node for node in lineage(tip) if node.tag.on_disk and len(node.tag.claims) == 1]
         if own and self.tiers.disk and self._is_disk_tight():
             self.tiers.disk.offer_up([name for node in reversed(own) for name in node.hash_value])
@@ -113,9 +113,9 @@ class WriteBackCache(OwnedCache):
         return is_disk_tight(tiers.disk_capacity_tokens, tiers.hbm_capacity_tokens + tiers.dram_capacity_tokens)
 
     def leaves_reading_to_daemon(self, req: Any) -> bool:
-        """The daemon sees what this program has on disk. Were a read the better way, it would have ordered one."""
-        program = program_of(req)
-        return self._is_valued(program) and self.ledger.ends_on_disk(program or "")
+        """The daemon sees what this context has on disk. Were a read the better way, it would have ordered one."""
+        context = context_of(req)
+        return self._is_valued(context) and self.ledger.ends_on_disk(context or "")
 
-    def _is_valued(self, program: str | None) -> bool:
-        return self.is_managed and self.order.is_valued(program)
+    def _is_valued(self, context: str | None) -> bool:
+        return self.is_managed and self.order.is_valued(context)

@@ -91,8 +91,8 @@ class RankAgent:
             events=[*cache.mover.take_failures(), *self._crossings.since_last(state, thresholds)],
         )
 
-    def _rerank(self, programs: list[str]) -> None:
-        self._book.update(self._cache.order.standings, programs)
+    def _rerank(self, contexts: list[str]) -> None:
+        self._book.update(self._cache.order.priorities, contexts)
 
     def _migrate(self, command: Migrate) -> MigrateReply:
         actions = [action for action in command.actions if action.rank == self._dp_rank]

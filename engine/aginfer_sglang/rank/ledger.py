@@ -1,4 +1,4 @@
-"""Which programs own which nodes of the radix tree.
+"""Which contexts own which nodes of the radix tree.
 
 A claim covers the path from the root to its tip, so a node's claims include all of its children's. An owned node
 that leaves the tree with a copy on disk stays here as a ghost, until the tree grows over it again.
@@ -6,7 +6,7 @@ that leaves the tree with a copy on disk stays here as a ghost, until the tree g
 
 from collections.abc import Callable
 
-from aginfer_sglang.messages import MAX_PROGRAMS
+from aginfer_sglang.messages import MAX_CONTEXTS
 from aginfer_sglang.rank.nodes import Claim, Node, Tag, lineage
 
 
@@ -23,26 +23,26 @@ class Ledger:
     def claims(self) -> list[Claim]:
         return [*self._latest.values(), *self._in_flight.values()]
 
-    def ends_on_disk(self, program: str) -> bool:
-        claim = self._latest.get(program)
+    def ends_on_disk(self, context: str) -> bool:
+        claim = self._latest.get(context)
         return claim is not None and not claim.tip.tag.in_tree
 
-    def follow(self, request_id: str, program: str, tip: Node) -> None:
+    def follow(self, request_id: str, context: str, tip: Node) -> None:
         """A request in flight now reaches `tip`."""
-        claim = self._in_flight.setdefault(request_id, Claim(program, self.root))
+        claim = self._in_flight.setdefault(request_id, Claim(context, self.root))
         claim.stem = claim.tip
         self.move(claim, tip)
 
     def settle(self, request_id: str) -> None:
-        """The request has left the engine, and its path is its program's latest turn."""
+        """The request has left the engine, and its path is its context's latest turn."""
         if claim := self._in_flight.pop(request_id, None):
-            self.release(claim.program)
-            self._latest[claim.program] = claim
-            if len(self._latest) > MAX_PROGRAMS:
+            self.release(claim.context)
+            self._latest[claim.context] = claim
+            if len(self._latest) > MAX_CONTEXTS:
                 self.release(next(iter(self._latest)))
 
-    def release(self, program: str) -> None:
-        if claim := self._latest.pop(program, None):
+    def release(self, context: str) -> None:
+        if claim := self._latest.pop(context, None):
             self.move(claim, self.root)
 
     def on_split(self, upper: Node, lower: Node) -> None:

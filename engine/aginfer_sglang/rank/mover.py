@@ -35,10 +35,10 @@ class Job:
 
 
 class Mover:
-    def __init__(self, tiers: Tiers, ledger: Ledger, queued_programs: Callable[[], set[str | None]]) -> None:
+    def __init__(self, tiers: Tiers, ledger: Ledger, queued_contexts: Callable[[], set[str | None]]) -> None:
         self._tiers = tiers
         self._ledger = ledger
-        self._queued_programs = queued_programs
+        self._queued_contexts = queued_contexts
         self._jobs: list[Job] = []
         self._failures: list[ApplyFailedEvent] = []
 
@@ -199,7 +199,7 @@ class Mover:
         """Whether this would take KV out of memory from under a request in the queue, which holds no lock yet."""
         if not any(tier != "disk" and tier in job.action.remove_tiers for tier in tiers_of(job.last)):
             return False
-        return not self._queued_programs().isdisjoint(claim.program for claim in job.last.tag.claims)
+        return not self._queued_contexts().isdisjoint(claim.context for claim in job.last.tag.claims)
 
     def _check_removable(self, job: Job) -> list[Node]:
         """Refuse unless the unit can go. Returns the unowned nodes that must go first, leaves first."""

@@ -63,7 +63,7 @@ class Node(Protocol):
 
 @dataclass(eq=False, slots=True)
 class Claim:
-    program: str
+    context: str
     tip: Node
     stem: Node | None = None
     """The tip before this one, which for a finished request is the end of its prompt."""
@@ -77,7 +77,7 @@ class Run:
     """Leaf first."""
     tokens: int
     tiers: tuple[Tier, ...]
-    programs: tuple[str, ...]
+    contexts: tuple[str, ...]
     valid: bool = True
     hash: str = ""
 

@@ -34,7 +34,7 @@ def is_whole(pool: TailPool, end: Node) -> bool:
 
 
 def needed(pool: TailPool, ledger: Ledger) -> Iterator[tuple[Node, Node]]:
-    """Each node of each tail that a program needs, paired with the node that ends that tail.
+    """Each node of each tail that a context needs, paired with the node that ends that tail.
 
     A turn resumes at the end of a unit or, if its client rewrites the reply, at the end of the prompt before it.
     """

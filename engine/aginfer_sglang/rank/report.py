@@ -20,7 +20,7 @@ def describe(ledger: Ledger, tiers: Tiers, *, with_units: bool = True) -> tuple[
         if with_units:
             parent, locked = run.above.tag.run, busy or pinned > 0
             units.append(
-                Unit(name_of(run), name_of(parent) if parent else None, run.tokens, run.tiers, run.programs, locked)
+                Unit(name_of(run), name_of(parent) if parent else None, run.tokens, run.tiers, run.contexts, locked)
             )
         for tier in run.tiers:
             owned[tier] += run.tokens

@@ -48,8 +48,8 @@ def _run_ending_at(last: Node) -> Run:
     if run is not None and run.valid and run.nodes[0] is last and not alike(run.above):
         return run
     nodes = list(takewhile(alike, lineage(last)))
-    programs = tuple(sorted({claim.program for claim in last.tag.claims}))
-    run = Run(nodes, sum(node.tokens for node in nodes), tiers, programs)
+    contexts = tuple(sorted({claim.context for claim in last.tag.claims}))
+    run = Run(nodes, sum(node.tokens for node in nodes), tiers, contexts)
     for node in nodes:
         node.tag.touch()
         node.tag.run = run

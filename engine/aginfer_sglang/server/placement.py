@@ -3,7 +3,7 @@
 import zlib
 
 from aginfer.protocol import program_of_owner
-from aginfer_sglang.messages import MAX_PROGRAMS
+from aginfer_sglang.messages import MAX_CONTEXTS
 
 
 class Placement:
@@ -25,7 +25,7 @@ class Placement:
             rank = self._programs.index(min(self._programs))
             self._programs[rank] += 1
         self._rank_of[program] = rank
-        if len(self._rank_of) > MAX_PROGRAMS:
+        if len(self._rank_of) > MAX_CONTEXTS:
             self.forget(next(iter(self._rank_of)))
         return rank
 

@@ -1,7 +1,7 @@
 """The tier's folder: whose each file is, and whether that owner is alive.
 
 An owner is a rank of an engine. It holds a lock file for as long as it runs, and its id starts the name of all that it
-writes. Ranks that make the same KV, such as replicas, have ids that differ only in a seat number. A newcomer adds its
+writes. Ranks that make the same KV, such as replicas, have ids that differ only in a replica number. A newcomer adds its
 id to the others' lock files, so that they learn of it without listing a million pages.
 """
 
@@ -33,15 +33,15 @@ class File(NamedTuple):
     size_bytes: int
 
 
-def owner_id(kind: str, seat: int) -> str:
-    return f"{kind[:12]}{seat:04x}"
+def owner_id(kind: str, replica: int) -> str:
+    return f"{kind[:12]}{replica:04x}"
 
 
 def owner_of(name: str) -> str:
     return name.removeprefix(".")[:16]
 
 
-def seat_of(owner: str) -> int:
+def replica_of(owner: str) -> int:
     return int(owner[12:], 16)
 
 
@@ -68,14 +68,14 @@ class Folder:
             return False
 
     def claim(self) -> None:
-        """Take the first free seat, which after a restart is the one that has our pages."""
+        """Take the first free replica number, which after a restart is the one that has our pages."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.release()
-        seat = 0
-        while (lock := _try_lock(self._lock_path(owner_id(self._kind, seat)), os.O_CREAT, fcntl.LOCK_EX)) is None:
-            # A rank that asks whether the seat is taken holds its lock for a moment too.
-            seat += self.is_alive(owner_id(self._kind, seat))
-        self.owner, self._lock, self._lock_status = owner_id(self._kind, seat), lock, os.fstat(lock)
+        replica = 0
+        while (lock := _try_lock(self._lock_path(owner_id(self._kind, replica)), os.O_CREAT, fcntl.LOCK_EX)) is None:
+            # A rank that asks whether the number is taken holds its lock for a moment too.
+            replica += self.is_alive(owner_id(self._kind, replica))
+        self.owner, self._lock, self._lock_status = owner_id(self._kind, replica), lock, os.fstat(lock)
         os.lseek(lock, 0, os.SEEK_END)
 
     def release(self) -> None:

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from aginfer.rules import WriteAllowance
-from aginfer_sglang.store.crew import Batch, Crew, Job
-from aginfer_sglang.store.folder import Folder, owner_id, seat_of
+from aginfer_sglang.store.folder import Folder, owner_id, replica_of
+from aginfer_sglang.store.io_pool import Batch, IoPool, Job
+from aginfer_sglang.store.lru import DiskLru, NoRoom, Share
 from aginfer_sglang.store.page_file import PageFile, Pieces
-from aginfer_sglang.store.shelf import NoRoom, Share, Shelf
 
 _THREADS = 3
 """Each way, so that the disk has work while others compute a checksum."""
@@ -46,26 +46,26 @@ class PageStore:
         self._replicas = replicas
         self._patience_s = patience_s
         self._folder = Folder(path, kind)
-        self._shelf = Shelf(self._folder, share)
-        self._readers = Crew("read", _THREADS, patience_s, self._note)
-        self._writers = Crew("write", _THREADS, patience_s, self._note)
-        self._clerk = Crew("clerk", 1, patience_s, self._note)
+        self._lru = DiskLru(self._folder, share)
+        self._readers = IoPool("read", _THREADS, patience_s, self._note)
+        self._writers = IoPool("write", _THREADS, patience_s, self._note)
+        self._metadata = IoPool("metadata", 1, patience_s, self._note)
         """Does the small jobs in order. Lookups and writes wait their turn here, and so see earlier erasures."""
         self._error: str | None = None
         self._probe_bytes = 1
         """Those of the page whose write failed last."""
-        self._has_stock, self._wake, self._is_closed = threading.Event(), threading.Event(), False
+        self._is_scanned, self._wake, self._is_closed = threading.Event(), threading.Event(), False
         self._is_clear_due = False
         self._writing = threading.Lock()
         self.written_bytes = 0
         wear = share.host_bytes_per_day
         self._allowance = None if wear is None else WriteAllowance(wear / share.ranks, time.monotonic())
-        self._keeper = threading.Thread(target=self._keep_up, name="aginfer-keeper", daemon=True)
-        self._keeper.start()
+        self._upkeep = threading.Thread(target=self._keep_up, name="aginfer-upkeep", daemon=True)
+        self._upkeep.start()
 
     @property
     def used_bytes(self) -> int:
-        return self._shelf.used_bytes
+        return self._lru.used_bytes
 
     @property
     def allowance_bytes(self) -> float | None:
@@ -80,14 +80,14 @@ class PageStore:
             paths = (self._folder.path / name for name in self._names(page))
             return not self._is_clear_due and any(map(os.path.isfile, paths))
 
-        return self._run(self._clerk, [partial(look, page) for page in pages])
+        return self._run(self._metadata, [partial(look, page) for page in pages])
 
     def read(self, pages: Sequence[Page], memory: Sequence[Pieces]) -> list[bool]:
         return self._run(self._readers, [partial(self._read, *each) for each in zip(pages, memory, strict=True)])
 
     def write(self, pages: Sequence[Page], memory: Sequence[Pieces]) -> list[bool]:
         """A page that other ranks write counts as written."""
-        if not self._await_stock() or not self._writing.acquire(timeout=self._patience_s):
+        if not self._await_scan() or not self._writing.acquire(timeout=self._patience_s):
             return [False] * len(pages)
         try:
             return self._run(self._writers, [partial(self._write, *each) for each in zip(pages, memory, strict=True)])
@@ -95,54 +95,54 @@ class PageStore:
             self._writing.release()
 
     def erase(self, pages: Sequence[Page]) -> None:
-        self._later(self._shelf.erase, pages)
+        self._later(self._lru.erase, pages)
 
     def offer_up(self, pages: Sequence[Page]) -> None:
         """Make these the first to be evicted."""
-        self._later(self._shelf.offer_up, pages)
+        self._later(self._lru.offer_up, pages)
 
     def clear(self) -> None:
         """It takes effect once the folder has been counted. Until then, lookups find nothing."""
         self._is_clear_due = True
-        self._clerk.start([self._is_open])
+        self._metadata.start([self._is_open])
 
     def close(self) -> None:
         self._is_closed = True
         self._wake.set()
-        self._keeper.join(self._patience_s)
+        self._upkeep.join(self._patience_s)
         self._folder.release()
 
     @property
     def _is_stalled(self) -> bool:
-        return any(crew.is_stalled for crew in (self._readers, self._writers, self._clerk))
+        return any(pool.is_stalled for pool in (self._readers, self._writers, self._metadata))
 
-    def _run(self, crew: Crew, jobs: list[Job]) -> list[bool]:
-        return [False] * len(jobs) if self._is_stalled else crew.run(jobs)
+    def _run(self, pool: IoPool, jobs: list[Job]) -> list[bool]:
+        return [False] * len(jobs) if self._is_stalled else pool.run(jobs)
 
-    def _await_stock(self) -> bool:
+    def _await_scan(self) -> bool:
         """On the caller's thread, since lookups would queue behind a wait on the clerk's."""
-        if all(self._run(self._clerk, [self._is_open])):
+        if all(self._run(self._metadata, [self._is_open])):
             return True
-        return not self.fault and self._has_stock.wait(_UPKEEP_S) and all(self._run(self._clerk, [self._is_open]))
+        return not self.fault and self._is_scanned.wait(_UPKEEP_S) and all(self._run(self._metadata, [self._is_open]))
 
     def _later(self, action: Callable[[str], None], pages: Sequence[Page]) -> None:
         """The scheduler asks for these, so they never wait. A stalled disk goes without."""
 
         def job(_batch: Batch) -> bool:
-            # With no seat, the names would be another owner's.
+            # With no replica number, the names would be another owner's.
             for name in self._own_names(pages) if self._folder.is_claimed else ():
                 action(name)
             return True
 
         if not self._is_stalled:
-            self._clerk.start([job])
+            self._metadata.start([job])
 
     # Names
 
     def _names(self, page: Page) -> Iterator[str]:
         """Where it may be, since a replica's copy serves as well as our own."""
-        for seat in range(max(self._replicas, self._shelf.seats, seat_of(self._folder.owner) + 1)):
-            yield _name(owner_id(page.kind, seat), page)
+        for replica in range(max(self._replicas, self._lru.replicas_seen, replica_of(self._folder.owner) + 1)):
+            yield _name(owner_id(page.kind, replica), page)
 
     def _own_names(self, pages: Sequence[Page]) -> list[str]:
         return [_name(self._folder.owner, page) for page in pages if page.kind == self._kind]
@@ -152,7 +152,7 @@ class PageStore:
     def _read(self, page: Page, pieces: Pieces, batch: Batch) -> bool:
         file = PageFile(pieces)
         # First, so that it is not the file that a write picks to reuse.
-        for name in filter(self._shelf.touch, self._names(page)):
+        for name in filter(self._lru.touch, self._names(page)):
             try:
                 if file.read(self._folder.path / name, page.key):
                     return batch.while_wanted(file.scatter)
@@ -163,12 +163,12 @@ class PageStore:
                     raise
                 self._note(error)
             # A write skips a file that exists, so a damaged one would never be replaced.
-            self._shelf.erase(name)
+            self._lru.erase(name)
         return False
 
     def _write(self, page: Page, pieces: Pieces, batch: Batch) -> bool:
-        name, shelf, file = _name(self._folder.owner, page), self._shelf, PageFile(pieces)
-        if page.kind != self._kind or shelf.touch(name):
+        name, lru, file = _name(self._folder.owner, page), self._lru, PageFile(pieces)
+        if page.kind != self._kind or lru.touch(name):
             return True
         with batch.changed:
             is_allowed = (
@@ -187,29 +187,29 @@ class PageStore:
 
     def _shelve(self, file: PageFile, name: str, page: Page) -> None:
         """While the tier is degraded, only the probe evicts for a full file system, and one file at a time."""
-        shelf, size_bytes = self._shelf, file.size_bytes
+        lru, size_bytes = self._lru, file.size_bytes
         may_free_bytes = int(page.key == _PROBE) if self._error else _MOST_FREED * size_bytes
-        draft = shelf.reserve(size_bytes)
+        draft = lru.reserve(size_bytes)
         try:
             while not _fits(file, draft, page):
                 if may_free_bytes <= 0:
                     raise NoRoom("the disk is full, and deleting pages makes no room")
-                may_free_bytes -= shelf.evict()
-            shelf.commit(draft, name, size_bytes)
+                may_free_bytes -= lru.evict()
+            lru.commit(draft, name, size_bytes)
         except OSError:
-            shelf.abort(draft, size_bytes)
+            lru.abort(draft, size_bytes)
             raise
 
     def _is_open(self, _batch: Batch) -> bool:
         """Writes need the count of what is there, which for a large folder goes on behind serving."""
-        if self._has_stock.is_set() and not self._folder.is_claimed:
-            self._has_stock.clear()
-        if not self._has_stock.is_set():
+        if self._is_scanned.is_set() and not self._folder.is_claimed:
+            self._is_scanned.clear()
+        if not self._is_scanned.is_set():
             self._wake.set()
             return False
         if self._is_clear_due:
             self._is_clear_due = False
-            self._shelf.clear()
+            self._lru.clear()
         return True
 
     def _note(self, error: Exception) -> None:
@@ -224,7 +224,7 @@ class PageStore:
             self._wake.clear()
             try:
                 self._open()
-                self._shelf.tidy()
+                self._lru.tidy()
                 if self._error:
                     self._probe()
             except OSError as error:
@@ -232,8 +232,8 @@ class PageStore:
             self._wake.wait(_UPKEEP_S)
 
     def _open(self) -> None:
-        if not self._has_stock.is_set() or not self._folder.is_claimed or self._shelf.has_orphans:
-            self._has_stock.clear()
+        if not self._is_scanned.is_set() or not self._folder.is_claimed or self._lru.has_orphans:
+            self._is_scanned.clear()
             started_at = time.monotonic()
             with self._writing:
                 # A write that was given up on is still in flight, and the count would miss it.
@@ -241,18 +241,18 @@ class PageStore:
                     return
                 if not self._folder.is_claimed:
                     self._folder.claim()
-                self._shelf.take_stock()
+                self._lru.scan()
                 # Not at the keeper's next round, so that no write has to make up for a lowered cap.
                 with contextlib.suppress(OSError):
-                    self._shelf.tidy()
-            self._has_stock.set()
-            self._clerk.start([self._is_open])
+                    self._lru.tidy()
+            self._is_scanned.set()
+            self._metadata.start([self._is_open])
             _log.info("aginfer: counted %d bytes of pages in %.1f s", self.used_bytes, time.monotonic() - started_at)
 
     def _probe(self) -> None:
         page, zeros = Page(_PROBE, self._kind), ctypes.create_string_buffer(self._probe_bytes)
         if all(self.write([page], [[(ctypes.addressof(zeros), len(zeros))]])):
-            self._shelf.erase(*self._own_names([page]))
+            self._lru.erase(*self._own_names([page]))
             self._error = None
             _log.info("aginfer: the disk tier has recovered")
 

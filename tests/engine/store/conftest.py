@@ -3,7 +3,7 @@ import os
 import pytest
 
 from aginfer_sglang.store import store as store_module
-from aginfer_sglang.store.shelf import Share
+from aginfer_sglang.store.lru import Share
 from aginfer_sglang.store.store import PageStore
 from store_world import FILE_BYTES, KIND, Gate, Rank
 

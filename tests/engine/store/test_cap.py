@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from aginfer_sglang.store import shelf as shelf_module
+from aginfer_sglang.store import lru as lru_module
 from aginfer_sglang.store import store as store_module
 from aginfer_sglang.store.folder import Folder, owner_id
 from aginfer_sglang.store.store import Page
@@ -48,7 +48,7 @@ def test_a_lowered_cap_holds_from_the_start_and_the_oldest_go(start, folder):
 
 
 def test_a_rank_that_never_writes_keeps_to_its_share_once_the_others_have_had_time_to_start(start, monkeypatch):
-    monkeypatch.setattr(shelf_module, "_LATE_START_S", 0.05)
+    monkeypatch.setattr(lru_module, "_LATE_START_S", 0.05)
     for kind in (KIND, OTHER_MODEL):
         (rank := start(40, kind)).fill(range(10))
         rank.store.close()
@@ -116,7 +116,7 @@ def test_a_live_owners_pages_are_never_deleted(start, monkeypatch, kind, comes_b
     assert all(other.read("ab"))
 
 
-def test_a_rank_that_has_no_seat_yet_erases_nothing(start, hold):
+def test_a_rank_that_has_no_id_yet_erases_nothing(start, hold):
     start().fill("a")
     gate = hold("mkdir")
     second = start(is_awaited=False)
@@ -125,7 +125,7 @@ def test_a_rank_that_has_no_seat_yet_erases_nothing(start, hold):
     gate.opened.set()
 
 
-def test_a_seat_is_not_lost_to_a_rank_that_only_asks_whether_it_is_taken(tmp_path, monkeypatch):
+def test_an_id_is_not_lost_to_a_rank_that_only_asks_whether_it_is_taken(tmp_path, monkeypatch):
     folder = Folder(tmp_path, KIND)
     with (tmp_path / f".{owner_id(KIND, 0)}.lock").open("w") as asking:
         fcntl.flock(asking, fcntl.LOCK_SH)

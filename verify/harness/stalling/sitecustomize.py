@@ -4,7 +4,7 @@ import errno
 import os
 import time
 
-from aginfer_sglang.store.crew import Crew
+from aginfer_sglang.store.io_pool import IoPool
 from aginfer_sglang.store.store import _PATIENCE_S
 
 
@@ -23,11 +23,11 @@ def _faulty(transfer, fault, code):
     return call
 
 
-def _run(crew, jobs, run=Crew.run):
+def _run(pool, jobs, run=IoPool.run):
     """A slow disk is as a stalled one, but the store does not give up on it."""
-    crew._patience_s = 600 if _is_asked("slow") else _PATIENCE_S
-    return run(crew, jobs)
+    pool._patience_s = 600 if _is_asked("slow") else _PATIENCE_S
+    return run(pool, jobs)
 
 
-Crew.run = _run
+IoPool.run = _run
 os.readv, os.writev = _faulty(os.readv, "unreadable", errno.EIO), _faulty(os.writev, "full", errno.ENOSPC)

@@ -12,7 +12,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
 
-from aginfer_sglang.store.folder import Folder, owner_id, owner_of, seat_of
+from aginfer_sglang.store.folder import Folder, owner_id, owner_of, replica_of
 
 _LATE_START_S = 300.0
 """How long after one rank the others of its engine may start."""
@@ -43,7 +43,7 @@ class NoRoom(OSError):
     pass
 
 
-class Shelf:
+class DiskLru:
     """Its methods touch the disk, and may be called from any thread."""
 
     def __init__(self, folder: Folder, share: Share) -> None:
@@ -56,7 +56,7 @@ class Shelf:
         self._lock = threading.Lock()
         self.used_bytes = 0
         """With the writes in flight."""
-        self.seats = 1
+        self.replicas_seen = 1
         """How many owners of our kind have left files."""
 
     @property
@@ -64,7 +64,7 @@ class Shelf:
         """Whether an owner has died since the count, as the old engine of a rolling restart does."""
         return not all(map(self._folder.is_alive, self._living))
 
-    def take_stock(self) -> None:
+    def scan(self) -> None:
         """With no write in flight."""
         folder, share = self._folder, self._share
         kept, adopted, living, own_bytes, all_bytes = [], set(), folder.greet_others(), 0, 0
@@ -72,7 +72,7 @@ class Shelf:
             owner = owner_of(file.name)
             all_bytes += file.size_bytes
             if owner_id(owner, 0) == owner_id(folder.owner, 0):
-                self.seats = max(self.seats, seat_of(owner) + 1)
+                self.replicas_seen = max(self.replicas_seen, replica_of(owner) + 1)
             if owner == folder.owner:
                 own_bytes += file.size_bytes
                 kept.append((file.name.endswith(".bin"), file))

@@ -25,7 +25,7 @@ class Batch:
 Job = Callable[[Batch], bool]
 
 
-class Crew:
+class IoPool:
     def __init__(self, name: str, threads: int, patience_s: float, on_error: Callable[[Exception], None]) -> None:
         self._patience_s = patience_s
         self._on_error = on_error
