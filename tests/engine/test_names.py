@@ -28,7 +28,17 @@ LISTED = {
     name for each in LISTS for place, members in each.items() for name in re.findall(r"\w+", f"{place} {members}")
 }
 # Of argparse, Starlette, click and transformers, where no class shows them.
-OTHER_LIBRARIES = {"_defaults", "app", "router", "routes", "headers", "message", "to_dict", "manager"}
+OTHER_LIBRARIES = {
+    "_defaults",
+    "app",
+    "router",
+    "middleware_stack",
+    "routes",
+    "headers",
+    "message",
+    "to_dict",
+    "manager",
+}
 
 
 def nodes_of(files):

@@ -57,6 +57,19 @@ async def stage_a_prompt_that_nearly_fills_the_pool_is_served_or_refused():
         assert (await engine.turn("a", tokens(most))).ids
 
 
+async def stage_no_other_sites_page_can_call_a_keyless_engine():
+    async with shared_engine().client() as engine:
+        for status, headers in (
+            (403, {"origin": "https://site.example", "sec-fetch-site": "cross-site"}),
+            (403, {"origin": "http://rebound.example"}),
+            (403, {"sec-fetch-site": "cross-site"}),
+            (200, {"origin": "http://127.0.0.1:3000", "sec-fetch-site": "same-site"}),
+            (200, {"origin": "https://listed.example", "sec-fetch-site": "cross-site", "via": "1.1 aginfer"}),
+            (200, {}),
+        ):
+            assert (await engine.get("/v1/models", headers=headers)).status_code == status, headers
+
+
 async def stage_bad_settings_are_refused():
     async with fake_engine() as engine:
         await check_refused(daemon_for("localhost:30000"), "is not a URL")

@@ -168,7 +168,7 @@ def _why_no_host_tier(options: Any) -> str | None:
     view, model = resolving_view(options), model_config_of(options)
     causes = {
         "another cache takes its place": any(getattr(view, name) for name in _OTHER_CACHES),
-        "the model has no full-attention layer": pool_kinds.foreseen(view, model)[:1] == ["window"],
+        "the model has no full-attention layer": pool_kinds.foreseen(options.resolved_dict(), model)[:1] == ["window"],
         "the GPU shares the host's memory": view.device == "cuda" and get_platform().is_integrated_gpu,
         "SGLang has none for this model's indexer": _has_unsaved_indexer(view, model.hf_config),
         "SGLang has none beside a DMTP draft": view.speculative_algorithm == "DFLASH"

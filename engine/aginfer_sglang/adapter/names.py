@@ -33,7 +33,7 @@ _OPTIONS = {
     "srt.server_args": "prepare_server_args",
     "srt.server_args:ServerArgs": f"""
         add_cli_args check_server_args from_cli_args resolve_once resolved_dict {" ".join(levels.OPTION_NAMES)}
-        attention_backend chunked_prefill_size decode_attention_backend device disable_hybrid_swa_memory
+        api_key attention_backend chunked_prefill_size decode_attention_backend device disable_hybrid_swa_memory
         disable_overlap_schedule dp_size enable_cache_report hicache_host_memory_fraction hicache_io_backend
         hicache_mem_layout hicache_ratio hicache_size hicache_storage_prefetch_policy hybrid_cache_checkpoints_level
         kv_cache_dtype load_format lora_paths mamba_radix_cache_strategy model_path page_size prefill_attention_backend

@@ -22,8 +22,8 @@ _BY_NAME = {PoolName.SWA: "window", PoolName.DRAFT: "draft"}
 _PLAIN_DTYPES = "auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2"
 
 
-def foreseen(options: Any, model: Any) -> list[str]:
-    config, dtype = model.hf_config, options.kv_cache_dtype
+def foreseen(options: dict[str, Any], model: Any) -> list[str]:
+    config, dtype = model.hf_config, options["kv_cache_dtype"]
     if model_config.is_deepseek_v4(config):
         return ["compressed"]
     main = "latent" if model.attention_arch.name == "MLA" else "attention"
@@ -33,7 +33,7 @@ def foreseen(options: Any, model: Any) -> list[str]:
         "window": model.is_hybrid_swa,
         "state": uses_ssm_state(model),
         "indexer": model_config.is_deepseek_dsa(config) or model_config.is_minimax_sparse(config),
-        "draft": options.speculative_algorithm not in (None, "NGRAM"),
+        "draft": options["speculative_algorithm"] not in (None, "NGRAM"),
     }
     return [kind for kind, is_present in present.items() if is_present]
 

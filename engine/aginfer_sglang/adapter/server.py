@@ -6,6 +6,7 @@ from typing import Any
 
 from sglang.srt.managers import io_struct
 from sglang.srt.managers.tokenizer_manager import TokenizerManager, print_exception_wrapper
+from sglang.srt.runtime_context import get_serving
 
 from aginfer.control_token import chosen_token, own_token, token_for
 from aginfer.protocol import CACHE_SALT_HEADER, PROGRAM_HEADER
@@ -13,6 +14,7 @@ from aginfer_sglang.adapter import announce, liveness, names
 from aginfer_sglang.adapter.envelopes import ControlReq, ControlReqOutput, Heartbeat, label_request
 from aginfer_sglang.adapter.link import SchedulerLink
 from aginfer_sglang.adapter.wrap import Hook, Seams, around
+from aginfer_sglang.server.browsers import without_foreign_pages
 from aginfer_sglang.server.control import Control
 from aginfer_sglang.server.notifier import Notifier
 from aginfer_sglang.server.routes import is_worth_logging, routes
@@ -51,6 +53,9 @@ def _on_named_rank(generate_request: Hook, manager: Any, obj: Any, request: Any 
 
 
 def _mount(app: Any, manager: Any, scheduler_info: dict[str, Any]) -> None:
+    if not get_serving().api_key:
+        # The app may have started, and would then take no more middleware.
+        app.router.middleware_stack = without_foreign_pages(app.router.middleware_stack)
     if (support := announce.heard_in(scheduler_info)).level == "gated":
         return
     daemon_url, codec = os.environ["AGINFER_NOTIFY_URL"], announce.demands().codec

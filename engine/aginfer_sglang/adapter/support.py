@@ -27,7 +27,7 @@ class Foresight(NamedTuple):
 def foresee(options: Any) -> Foresight:
     """Before any weights load. The pools that are really built have the last word."""
     view, forgone = resolving_view(options), _forgone(options)
-    pools = levels.of_pools(pool_kinds.foreseen(view, model_config_of(options)))
+    pools = levels.of_pools(pool_kinds.foreseen(options.resolved_dict(), model_config_of(options)))
     other_store = None
     if view.hicache_storage_backend not in (None, "file"):
         other_store = f"--hicache-storage-backend is {view.hicache_storage_backend}"

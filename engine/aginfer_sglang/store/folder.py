@@ -1,8 +1,8 @@
 """The tier's folder: whose each file is, and whether that owner is alive.
 
 An owner is a rank of an engine. It holds a lock file for as long as it runs, and its id starts the name of all that it
-writes. Ranks that make the same KV, such as replicas, have ids that differ only in a replica number. A newcomer adds its
-id to the others' lock files, so that they learn of it without listing a million pages.
+writes. Ranks that make the same KV, such as replicas, have ids that differ only in a replica number. A newcomer adds
+its id to the others' lock files, so that they learn of it without listing a million pages.
 """
 
 import contextlib
