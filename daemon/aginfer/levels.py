@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from aginfer.protocol import (
     CODEC_VARIABLE,
@@ -109,13 +109,13 @@ class Demands(NamedTuple):
     @classmethod
     def from_variables(cls) -> "Demands":
         level, codec = os.environ.get(_LEVEL_VARIABLE) or None, os.environ.get(CODEC_VARIABLE) or "none"
-        if level and level not in SUPPORT_LEVELS:
+        if level is not None and level not in SUPPORT_LEVELS:
             raise ValueError(f"{_LEVEL_VARIABLE} is {level!r}, and must be one of {', '.join(SUPPORT_LEVELS)}")
         if codec not in CODECS:
             raise ValueError(f"{CODEC_VARIABLE} is {codec!r}, and must be one of {', '.join(CODECS)}")
         if not re.fullmatch(r"([0-9]+\.?[0-9]*(e[+-]?[0-9]{1,2})?)?", wear := os.environ.get(WEAR_VARIABLE, "")):
             raise ValueError(f"{WEAR_VARIABLE} is {wear!r}, and must be a number from 0 up")
-        return cls(cast(SupportLevel | None, level), codec, bool(os.environ.get(_DISK_VARIABLE)))
+        return cls(level, codec, bool(os.environ.get(_DISK_VARIABLE)))
 
     def variables(self) -> dict[str, str]:
         return {_LEVEL_VARIABLE: self.level or "", CODEC_VARIABLE: self.codec, _DISK_VARIABLE: "1" if self.disk else ""}

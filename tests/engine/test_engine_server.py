@@ -3,10 +3,10 @@ from unittest import mock
 
 from starlette.applications import Starlette
 
-from aginfer.protocol import DEFAULT_THRESHOLDS, PAUSE_TTL_S, Hint, Mark, RankState, TierUsage
+from aginfer.protocol import DEFAULT_THRESHOLDS, PAUSE_TTL_S, SIDE_MARK, Hint, Mark, RankState, Support, TierUsage
 from aginfer.rules import HintBook
 from aginfer_sglang.rank.crossings import Crossings
-from aginfer_sglang.server.placement import Placement
+from aginfer_sglang.server.control import Control
 from aginfer_sglang.server.routes import routes
 
 
@@ -27,15 +27,13 @@ def test_a_level_is_left_only_at_the_threshold_below():
     assert seen == [(91, "high"), (98, "critical"), (89, "high"), (80, "ok")]
 
 
-def test_programs_spread_over_ranks_and_stay():
-    placement = Placement(2)
-    assert [placement.rank_of(name) for name in "abcab"] == [0, 1, 0, 0, 1]
-    placement.forget("a")
-    placement.forget("c")
-    assert placement.rank_of("d") == 0
-    workers = [Placement(2, is_alone=False) for _ in range(2)]
-    assert {name: workers[0].rank_of(name) for name in "abcdef"} == {n: workers[1].rank_of(n) for n in "fedcba"}
-    assert Placement(1).rank_of("a") is None
+def test_with_no_rank_named_programs_spread_and_stay_with_their_side_calls():
+    def control(ranks):
+        return Control(mock.Mock(ranks=ranks), mock.Mock(), Support(), "none")
+
+    ranks = [control(2).rank_of(f"agent-{number}") for number in range(100)]
+    assert 40 <= sum(ranks) <= 60 and ranks == [control(2).rank_of(f"agent-{n}{SIDE_MARK}7") for n in range(100)]
+    assert control(1).rank_of("a") is None
 
 
 def test_a_caller_that_leaves_in_mid_request_raises_nothing():

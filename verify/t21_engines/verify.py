@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from aginfer.cli.doctor.memory import available_bytes
-from aginfer.protocol import PROGRAM_HEADER
+from aginfer.protocol import PROGRAM_HEADER, program_of_owner
 from aginfer_sglang.store.page_file import file_bytes
 from harness.clients import tokens
 from harness.daemons import stack
@@ -84,13 +84,13 @@ async def ranks_of(engine, program):
 async def check_orders_go_by_rank(engine):
     """One prompt on both ranks has one hash, so only `rank` can tell an order's target."""
     prompt = tokens(323)
-    answers = {name: await engine.turn(name, prompt) for name in "ab"}
+    answers = {name: await engine.turn(name, prompt, routed_dp_rank="ab".index(name)) for name in "ab"}
     a, b = await engine.units()
     assert (a["rank"], a["programs"], b["rank"], b["programs"]) == (0, ["a"], 1, ["b"]) and a["hash"] == b["hash"]
     await engine.move("b", *DOWN)
     assert [unit["tiers"] for unit in await engine.units()] == [["hbm"], ["dram"]]
     for name, tier in (("b", "dram"), ("b", "hbm"), ("a", "hbm"), ("a", "hbm")):
-        again = await engine.turn(name, prompt)
+        again = await engine.turn(name, prompt, routed_dp_rank="ab".index(name))
         assert again.hits == {tier: 320} and again.same_as(answers[name])
 
 
@@ -117,9 +117,11 @@ async def check_a_named_rank_counts_on_every_route(engine):
 
 
 async def check_daemon_relieves_the_full_rank(daemon, engine):
-    """New programs alternate between the ranks, so the large ones all land on rank 1."""
+    """The large programs ask for rank 1 at first. Later they name none, and the daemon sends them to their KV."""
     prompts = {f"p{number}": tokens((HBM_TOKENS // 16 if number % 2 else 32) + 3) for number in range(30)}
-    answers = {name: await daemon.turn(name, prompt) for name, prompt in prompts.items()}
+    answers = {
+        name: await daemon.turn(name, prompt, routed_dp_rank=int(name[1:]) % 2) for name, prompt in prompts.items()
+    }
 
     async def relieved():
         hbm = (await engine.state())["ranks"][1]["tiers"]["hbm"]
@@ -135,6 +137,29 @@ async def check_daemon_relieves_the_full_rank(daemon, engine):
     check_accounts(await daemon.call("GET", "/aginfer/state"))
 
 
+async def check_daemon_balances_agents_and_keeps_each_on_its_rank(daemon, engine):
+    async def chat(program, text):
+        body = {"model": "default", "messages": [{"role": "user", "content": text}], "max_tokens": 2}
+        headers = {PROGRAM_HEADER: program} if program else {}
+        (await daemon.post("/v1/chat/completions", json=body, headers=headers)).raise_for_status()
+
+    async def ranks_with_side_calls(agent):
+        units = await engine.units()
+        return {unit["rank"] for unit in units if agent in map(program_of_owner, unit["programs"])}
+
+    agents = [f"agent{number}" for number in range(8)]
+    for agent in agents:
+        await chat(None, f"Give a title to the task of {agent}.")
+        await chat(agent, f"{agent} counts walruses. " * 30)
+    assert sorted([await ranks_with_side_calls(agent) for agent in agents], key=min) == [{0}] * 4 + [{1}] * 4
+
+    seen = set()
+    for text in ("Give it a title. " * 8, "Count the narwhals. " * 40, *(f"{n}: a side call. " * 8 for n in range(3))):
+        await chat("busy", text)
+        seen |= await ranks_with_side_calls("busy")
+    assert len(seen) == 1
+
+
 async def stage_data_parallel():
     with own_engine("--dp-size", 2, env=A_CORE_A_RANK | NO_DISK) as own:
         async with own.client() as engine:
@@ -143,6 +168,8 @@ async def stage_data_parallel():
             await check_a_named_rank_counts_on_every_route(engine)
         async with stack(own) as (daemon, engine):
             await check_daemon_relieves_the_full_rank(daemon, engine)
+        async with stack(own) as (daemon, engine):
+            await check_daemon_balances_agents_and_keeps_each_on_its_rank(daemon, engine)
         async with own.client() as engine:
             return str(await fuzz(engine, seed=0, steps=300))
 

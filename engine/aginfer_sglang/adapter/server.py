@@ -91,5 +91,5 @@ def _(generate_request: Hook, manager: Any, obj: Any, request: Any = None) -> An
     if generates and (context := headers.get(PROGRAM_HEADER)):
         label_request(obj, context)
         if obj.routed_dp_rank is None:
-            obj.routed_dp_rank = manager.aginfer_control.placement.rank_of(context)
+            obj.routed_dp_rank = manager.aginfer_control.rank_of(context)
     return generate_request(manager, obj, request)

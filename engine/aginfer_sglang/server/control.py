@@ -1,6 +1,7 @@
 """The engine's side of the protocol, above the ranks."""
 
 import asyncio
+import zlib
 from typing import Any, Protocol
 
 from aginfer.protocol import (
@@ -13,10 +14,10 @@ from aginfer.protocol import (
     Skipped,
     Support,
     Thresholds,
+    program_of_owner,
 )
 from aginfer_sglang.messages import Command, Migrate, PutHints, PutMarks, PutThresholds, RankReport, Report
 from aginfer_sglang.server.notifier import Notifier
-from aginfer_sglang.server.placement import Placement
 
 _WATCH_INTERVAL_S = 0.25
 _SCHEDULER_PATIENCE_S = 3.0
@@ -48,7 +49,11 @@ class Control:
         self._notifier = notifier
         self._support = support
         self._codec = codec
-        self.placement = Placement(link.ranks, is_alone=link.workers == 1)
+
+    def rank_of(self, context: str) -> int | None:
+        """For a request that names no rank, as in observe mode. Its program stays on one, where its KV is."""
+        ranks = self._link.ranks
+        return zlib.crc32(program_of_owner(context).encode()) % ranks if ranks > 1 else None
 
     async def watch(self) -> None:
         """Have hints expire and crossings told, whether or not a daemon is asking."""
@@ -91,9 +96,6 @@ class Control:
         await self._tell(PutHints(hints))
 
     async def put_marks(self, marks: list[Mark]) -> None:
-        for mark in marks:
-            if mark.state == "ended":
-                self.placement.forget(mark.pid)
         await self._tell(PutMarks(marks))
 
     async def thresholds(self) -> Thresholds:
