@@ -6,6 +6,7 @@ import gzip
 import json
 import re
 import signal
+import types
 
 import anthropic
 import httpx
@@ -279,6 +280,10 @@ async def stage_langchain_waits_longer_than_its_limit_between_chunks():
 async def stage_sglangs_own_benchmark_reads_a_stream_with_keep_alives():
     from sglang.benchmark import traffic_requests as benchmark
 
+    # Its own class of flags imports its data sets, which are not installed.
+    off = "header disable_stream disable_ignore_eos print_requests cache_report return_logprob return_routed_experts"
+    sampling = {"temperature": 0, "top_p": 1, "top_logprobs_num": 0, "logprob_start_len": -1, "token_ids_logprob": None}
+    flags = types.SimpleNamespace(**dict.fromkeys(off.split(), False), **sampling)
     backends = {
         "/v1/chat/completions": benchmark.async_request_openai_chat_completions,
         "/v1/completions": benchmark.async_request_openai_completions,
@@ -287,11 +292,12 @@ async def stage_sglangs_own_benchmark_reads_a_stream_with_keep_alives():
     async with stack(shared_engine(), "--keepalive-after-s", 0.001) as (daemon, engine):
         for route, backend in backends.items():
             text = words(300)
-            relayed, direct = [
-                await backend(benchmark.RequestFuncInput(text, str(url.join(route)), 300, 4, "default", "", None, {}))
-                for url in (daemon.base_url, engine.base_url)
+            urls = [str(server.base_url.join(route)) for server in (daemon, engine)]
+            turns = [
+                benchmark.RequestFuncInput(text, url, 300, 4, "default", None, None, {}, args=flags) for url in urls
             ]
-            assert relayed.success, relayed.error
+            relayed, direct = [await backend(turn) for turn in turns]
+            assert relayed.success and relayed.generated_text, relayed.error
             assert (relayed.generated_text, relayed.output_len) == (direct.generated_text, direct.output_len)
 
 

@@ -97,11 +97,11 @@ async def stage_a_client_that_leaves_or_cancels_ends_only_its_own_request():
 
     async with shared_by_keys(GATED) as (daemon, engine), contextlib.AsyncExitStack() as streams:
         await daemon.call("PUT", "/aginfer/mode", {"mode": "observe"})
-        hers = [await streams.enter_async_context(running(ALICE, rid, 1000)) for rid in ("req-10", None)]
+        hers = [await streams.enter_async_context(running(ALICE, rid, 1000)) for rid in ("req-10", "job-10", None)]
         engines_own_id = hers[-1][0]
         for key in (BOB, BEARER):
             leaving = [leave(key, rid) for rid in ("req-1", "~", engines_own_id[:1])]
-            await asyncio.gather(*leaving, leave(key | {"x-override-rid": "req-"}, "other"), cancel(key, "resp_"))
+            await asyncio.gather(*leaving, leave(key | {"x-override-rid": "job-1"}, "other"), cancel(key, "resp_"))
         assert (await engine.state())["ranks"][0]["running"] >= len(hers), "hers ended before the others left"
         for _, lines in hers:
             *_, last, _ = [line async for line in lines if line]
