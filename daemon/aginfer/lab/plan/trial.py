@@ -22,7 +22,7 @@ from aginfer.scheduler.costs import Costs
 from aginfer.scheduler.settings import READ_INTERVAL_S, PolicySettings
 
 GRACE = 1.25
-"""A wait is late after this many targets. The daemon lets a turn go at its target, and its prefill comes after."""
+"""A wait is late after this many targets. The daemon paces its line to the target, and a prefill comes after."""
 LATE_SHARE = 0.01
 REBUILD_SHARE = 0.25
 

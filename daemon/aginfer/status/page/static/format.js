@@ -30,6 +30,7 @@ export const OBSTACLES = {
   in_line: "others are ahead of it",
   swap_budget: "rebuilds have used their share of the GPU",
   engine_full: "the engine has all that it can decode",
+  no_state: "the daemon has yet to hear from the engine",
   class_cap: "its class is at its cap",
-  fair_share: "its key has had more than its share",
+  fair_share: "its key's misses are spaced out, to leave time for other keys",
 };
