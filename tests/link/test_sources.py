@@ -109,3 +109,11 @@ def test_vllms_totals_take_both_kinds_of_hit_from_what_was_looked_up():
 @pytest.mark.parametrize("body", [None, "<html>", {"loads": [{"num_running_reqs": 1}]}, {"loads": []}])
 def test_an_engine_whose_totals_cannot_be_read_has_none(body):
     assert Engine({"/server_info": SGLANG, "/v1/loads": body, "/metrics": "other_total 1\n"}).read().counts is None
+
+
+def test_totals_that_come_late_are_found(monkeypatch):
+    monkeypatch.setattr(sources, "_SEARCH_INTERVAL_S", -1)
+    engine = Engine({"/server_info": SGLANG, "/v1/loads": {"loads": []}})
+    assert engine.read().counts is None
+    engine.routes["/v1/loads"] = loads(900)
+    assert (engine.read().counts.prompt_tokens, len(engine.sizes)) == (1800, 1)

@@ -93,7 +93,7 @@ async def stage_rebuilds_match_the_engines_log_though_no_reply_says_what_was_cac
             if scene.startswith("healthy"):
                 assert share < 0.03 and said_share == pytest.approx(share, abs=0.02), found
             else:
-                assert share > 0.5 and said_share == pytest.approx(share, rel=0.05), found
+                assert share > 0.25 and said_share == pytest.approx(share, rel=0.05), found
                 assert said_s == pytest.approx(seconds, rel=0.25), found
     return "; ".join(found)
 

@@ -17,6 +17,8 @@ from aginfer.scheduler.view import EngineView
 
 _PROBE_INTERVAL_S = 2.0
 """Each probe is a line in the engine's log."""
+_SEARCH_INTERVAL_S = 30.0
+"""For the engine's totals, which one that has only just started may not have yet."""
 
 
 class _Versioned(msgspec.Struct):
@@ -84,7 +86,7 @@ class StockSource:
         self._client = client
         self._shadow = shadow
         self._cache_tokens = cache_tokens
-        self._asked_at = self._answered_at = -math.inf
+        self._asked_at = self._answered_at = self._searched_at = -math.inf
         self._is_sized = self._reports_hits = False
         self._counts_route: str | None = None
         self._counts: Counts | None = None
@@ -113,8 +115,9 @@ class StockSource:
             self._shadow.start_over(self._size(said))
             self._shadow.support = said.support if said.support and said.support.level == "gated" else NO_PLUGIN
             self._reports_hits = said.reports_hits
-            self._counts_route = await self._find_counts()
-            self._is_sized = True
+            self._is_sized, self._counts_route, self._searched_at = True, None, -math.inf
+        if not self._counts_route and time.monotonic() - self._searched_at > _SEARCH_INTERVAL_S:
+            self._counts_route, self._searched_at = await self._find_counts(), time.monotonic()
         self._counts = await ask_counts(self._client, self._counts_route) if self._counts_route else None
 
     async def _ask_max_model_len(self) -> int:

@@ -191,12 +191,13 @@ async def ask_support(client: httpx.AsyncClient) -> Support | None:
 
 
 async def describe(client: httpx.AsyncClient, max_model_len: int) -> Description:
-    of_vllm, support = partial(_describe_vllm, max_model_len=max_model_len), None
-    for route, read in {
+    readers: dict[str, Callable[[bytes], Description]] = {
         SERVER_INFO: _describe_sglang,
         "/get_server_info": _describe_sglang,
-        "/metrics": of_vllm,
-    }.items():
+        "/metrics": partial(_describe_vllm, max_model_len=max_model_len),
+    }
+    support = None
+    for route, read in readers.items():
         reply = await _get(client, route)
         support = support or support_in(reply)
         with contextlib.suppress(ValueError, KeyError):

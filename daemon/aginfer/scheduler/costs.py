@@ -78,7 +78,7 @@ class Fit:
         self._used = self._subsets[0]
 
     def seconds(self, terms: Sequence[float]) -> float:
-        return sum(map(mul, self.weights, terms))
+        return _dot(self.weights, terms)
 
     def add(self, terms: Sequence[float], seconds: float, weight: float, decay: float = 1.0) -> None:
         """`weight` is one over the variance of the timing. Those of all earlier timings are multiplied by `decay`."""
@@ -106,7 +106,7 @@ class Fit:
 
     def _is_best(self, weights: Sequence[float]) -> bool:
         """Whether no term that was left out would lessen the error."""
-        return all(sum(map(mul, weights, row)) >= row[-1] * (1 - 1e-9) for row in self._moments)
+        return all(_dot(weights, row) >= row[-1] * (1 - 1e-9) for row in self._moments)
 
 
 class _Steps:
@@ -168,7 +168,7 @@ class _Replies:
     def weights(self, dp_ranks: int) -> Sequence[float]:
         """A fit that overruns the clock is one of waits, whose shape says nothing. Then all tokens cost the same."""
         weights, most_s = _prefill_weights(self._fit), dp_ranks * self._elapsed_s
-        return (most_s / self._done[0], 0.0, 0.0) if sum(map(mul, weights, self._done)) > most_s else weights
+        return (most_s / self._done[0], 0.0, 0.0) if _dot(weights, self._done) > most_s else weights
 
 
 class CostModel:
@@ -244,6 +244,10 @@ class CostModel:
         """The GPU time that even a whole hit takes from others. They share the fixed cost of the decode steps."""
         request_s, square_s, _ = self._decodes.fit.weights
         return self._base_s + output_tokens * (request_s + 2 * square_s * tokens)
+
+
+def _dot(weights: Sequence[float], terms: Sequence[float]) -> float:
+    return math.fsum(map(mul, weights, terms))
 
 
 def _prefill_weights(fit: Fit) -> Sequence[float]:

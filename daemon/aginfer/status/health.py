@@ -17,8 +17,9 @@ def measured_load(loop: ControlLoop) -> Load | None:
 
 
 def level_fields(loop: ControlLoop) -> dict[str, str | None]:
-    support = loop.support if loop.last_view else None
-    return {"level": support and support.level, "level_reason": support and support.reason}
+    if loop.last_view is None:
+        return {"level": None, "level_reason": None}
+    return {"level": loop.support.level, "level_reason": loop.support.reason}
 
 
 def unknown_figures(loop: ControlLoop, reuse: Reuse) -> dict[str, str]:

@@ -209,22 +209,23 @@ class Gauges(Collector):
         view, load, reuse = self._loop.view, measured_load(self._loop), self._metrics.reuse
         unknown = unknown_figures(self._loop, reuse)
         oldest_held_s = next((now - turn.arrived_at for turn in tracker.held), 0.0)
-        for name, about, value in (
+        gauges: tuple[tuple[str, str, float | None], ...] = (
             ("engine_up", "Whether the engine's state is fresh.", view is not None),
             ("engine_ready", "Whether /ready gives 200.", view is not None and view.state.ready),
             ("observing", "Whether the daemon is in observe mode.", self._loop.mode == "observe"),
-            ("load", "Demand over what can be carried within the target wait.", load and load.ratio),
+            ("load", "Demand over what can be carried within the target wait.", load.ratio if load else None),
             (
                 "expected_wait_seconds",
                 "The wait of a cold turn that joined the line now.",
-                load and load.expected_wait_s,
+                load.expected_wait_s if load else None,
             ),
             ("held_requests", "Requests at the gate.", len(tracker.held)),
             ("held_oldest_age_seconds", "The longest present wait at the gate.", oldest_held_s),
             ("engine_requests", "Requests relayed and not yet finished.", len(tracker.in_engine)),
             ("outbound_oldest_age_seconds", "The age of the oldest undelivered work.", queue.oldest_age_s(now)),
             ("outbound_consecutive_failures", "Failures since the last success.", self._sender.consecutive_failures),
-        ):
+        )
+        for name, about, value in gauges:
             yield GaugeMetricFamily(f"aginfer_{name}", about, value)
         for name, (total, about) in _REUSE.items():
             yield CounterMetricFamily(f"aginfer_{name}", about, None if name in unknown else reuse.totals[total])
