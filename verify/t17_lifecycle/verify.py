@@ -27,6 +27,8 @@ WITH_A_BROKEN_POLICY = """
 from aginfer.cli import main
 from aginfer.scheduler.policy import Policy
 
+# A turn is held until the next pass, which crashes.
+Policy.on_arrival = lambda *_, **__: []
 decide = Policy.decide
 Policy.decide = lambda self, *rest: 1 / 0 if self.tracker.programs else decide(self, *rest)
 main()
