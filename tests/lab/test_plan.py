@@ -99,7 +99,7 @@ def test_past_the_deadline_the_counts_are_rough_and_the_plan_says_so(carrying):
     assert 0 < plan.agents < 5000 and "Time ran out" in plan.notes[-1]
 
 
-@pytest.mark.parametrize(("with_disk", "agents", "disk_gb"), [(20, 40, 800), (5, 20, None)])
+@pytest.mark.parametrize(("with_disk", "agents", "disk_gb"), [(20, 40, 800), (5, 20, 0)])
 def test_serve_takes_the_command_which_has_a_disk_only_if_it_helps(carrying, with_disk, agents, disk_gb):
     carrying(lambda arm: with_disk if arm.hardware.disk_tokens else 10)
     plan = make_plan(question(gpus=8, disk_gb=800, target_wait_s=30), math.inf, lambda _: None)
@@ -107,7 +107,7 @@ def test_serve_takes_the_command_which_has_a_disk_only_if_it_helps(carrying, wit
     assert (plan.agents, given["disk_gb"], given["target_wait_s"]) == (agents, disk_gb, 30)
     assert given["sglang_flags"][:4] == ("--tp-size", "4", "--dp-size", "2")
     assert check_memory(given["sglang_flags"], free_bytes=500 * 10**9).level == "ok"
-    assert any("--disk-gb-per-s" in note for note in plan.notes) == (disk_gb is None)
+    assert any("--disk-gb-per-s" in note for note in plan.notes) == (disk_gb == 0)
 
 
 def test_each_addition_changes_the_tier_that_it_should():

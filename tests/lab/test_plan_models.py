@@ -1,7 +1,6 @@
 """Sizes from a config. The shapes are those of the published models."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
 
@@ -266,7 +265,7 @@ def test_sglang_finds_the_same_pools_and_heads(name, tmp_path):
     unquantized = {field: value for field, value in CONFIGS[name].items() if field != "quantization_config"}
     (tmp_path / "config.json").write_text(json.dumps(unquantized))
     theirs, kv = ModelConfig(str(tmp_path)), model(name).kv
-    assert tuple(foreseen(SimpleNamespace(kv_cache_dtype="auto", speculative_algorithm=None), theirs)) == kv.pools
+    assert tuple(foreseen({"kv_cache_dtype": "auto", "speculative_algorithm": None}, theirs)) == kv.pools
 
     layers = len(theirs.full_attention_layer_ids or range(theirs.num_hidden_layers))
     if "state" in kv.pools:
