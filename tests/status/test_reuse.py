@@ -207,3 +207,10 @@ def test_first_turns_are_taken_to_share_only_what_is_seen_to_be_shared(system_by
         world.count_turn(turn, Outcome())
     world.elapse(4)
     assert (world.series()["cached_tokens_total"], world.series()["recomputed_tokens_total"]) == (cached_tokens, 0)
+
+
+def test_a_count_of_output_stays_when_replies_stop_giving_usage_and_is_marked_as_partial():
+    world = Stock(has_totals=False).load_with(0, turns=12)
+    world.usage = False
+    series = world.load_with(0, turns=12).series()
+    assert (series["output_tokens_total"], series['figure_unknown{figure="output_tokens"}']) == (12 * 9, 1)

@@ -89,7 +89,7 @@ class Metrics:
             "class",
             "wait",
         )
-        self.class_output_tokens: defaultdict[str, int] = defaultdict(int)
+        self.class_output_tokens: dict[str, int] = defaultdict(int)
         self.state_read_seconds = histogram("state_read_seconds", "Time to read the state.", _LATENCY_BUCKETS_S)
         self.policy_pass_seconds = histogram("policy_pass_seconds", "Time of a policy pass.", _LATENCY_BUCKETS_S)
 
@@ -228,8 +228,10 @@ class Gauges(Collector):
         for name, about, value in gauges:
             yield GaugeMetricFamily(f"aginfer_{name}", about, value)
         for name, (total, about) in _REUSE.items():
-            yield CounterMetricFamily(f"aginfer_{name}", about, None if name in unknown else reuse.totals[total])
-        about = "1 for a figure that has no series because it is not known. /health says what would make it known."
+            # These two count what replies count. A part of the others would pass for a healthy cache.
+            is_shown = name not in unknown or (name in ("prompt_tokens", "output_tokens") and reuse.totals[total])
+            yield CounterMetricFamily(f"aginfer_{name}", about, reuse.totals[total] if is_shown else None)
+        about = "1 for a figure that is not known, and so is absent or partial. /health has the remedy."
         yield _labelled(GaugeMetricFamily, "figure_unknown", about, "figure", dict.fromkeys(unknown, 1))
 
         states = collections.Counter(program.state for program in tracker.programs.values())
@@ -260,7 +262,9 @@ class Gauges(Collector):
         held = {name: len(waits) for name, waits in waits_s.items()}
         longest_s = {name: max(waits, default=0.0) for name, waits in waits_s.items()}
         gpu_s = {} if "gpu_seconds" in unknown else policy.shares.gpu_s_by_class
-        output_tokens = {} if "output_tokens" in unknown else self._metrics.class_output_tokens
+        output_tokens = self._metrics.class_output_tokens
+        if "output_tokens" in unknown:
+            output_tokens = {name: tokens for name, tokens in output_tokens.items() if tokens}
         for kind, name, about, values in (
             (GaugeMetricFamily, "class_held_requests", "Requests at the gate.", held),
             (GaugeMetricFamily, "class_held_oldest_age_seconds", "The longest present wait at the gate.", longest_s),
