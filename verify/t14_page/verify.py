@@ -134,21 +134,20 @@ async def stage_each_held_turn_has_its_own_reason():
 
 async def stage_promised_room_is_drawn_and_overload_names_the_next_step():
     async with fake_engine() as engine, run_daemon(engine.url) as daemon, watching(daemon) as page:
-        # The third turn does not fit, and its prefill puts the budget in debt.
+        # Three turns fill the engine, and most of its memory.
         rank_of(engine)["tiers"]["dram"]["capacity_tokens"] = 2500
         rank_of(engine)["prefill"] = TIMED_PREFILL | {"seconds": 10.0}
         await daemon.has_read_the_state()
         finish = stall_turns(engine)
         turns = [asyncio.create_task(chat(daemon, f"cold-{number}", f"{number:04}" * 2000)) for number in range(40)]
-        await page.shows("HBM and DRAM have no room for it", "#programs")
+        await page.shows("the engine has all that it can decode", "#programs")
         await page.shows("4.1K promised", ".tier.hbm")
         await page.shows("0 of 2.5K tokens", ".tier.dram")
         widths = "return [...document.querySelectorAll('.bar .promised')].map((part) => parseFloat(part.style.width))"
         in_hbm, in_dram = await page.script(widths)
         assert in_hbm == 100 and 50 < in_dram < 100
         await page.has_status("Overloaded", "warning")
-        await page.shows("Add a disk tier", "#advice")
-        await page.shows("--kv-codec q6", "#advice")
+        await page.shows("Add a replica, or run fewer agents", "#advice")
         await page.check_looks("promised")
         finish.set()
         await daemon.call("PUT", "/aginfer/mode", {"mode": "observe"})
