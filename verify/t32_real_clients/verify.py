@@ -109,6 +109,18 @@ async def tapped(port, is_watching):
         yield tap
 
 
+@contextlib.asynccontextmanager
+async def kept_alive(answer, is_watching):
+    """Yields a tap before a daemon that sends keep-alives soon, and whose engine gives this answer."""
+    async with (
+        fake_engine() as engine,
+        run_daemon(engine.url, "--keepalive-after-s", 0.2) as daemon,
+        tapped(daemon.base_url.port, is_watching) as tap,
+    ):
+        engine.generate = answer
+        yield tap
+
+
 async def fail_late(client, failure):
     """The fourth turn fails once the client has had a keep-alive, and so does an unstreamed retry of it.
 
@@ -126,14 +138,8 @@ async def fail_late(client, failure):
         await until(lambda: tap.kept_alive, "the client has had a keep-alive")
         return failure(request.path, is_streamed)
 
-    async with (
-        fake_engine() as engine,
-        run_daemon(engine.url, "--keepalive-after-s", 0.2) as daemon,
-        tapped(daemon.base_url.port, lambda: failed) as tap,
-    ):
-        engine.generate = answer
-        async with session.running(tap.url):
-            pass
+    async with kept_alive(answer, lambda: failed) as tap, session.running(tap.url):
+        pass
     return failed + [seen.kind for seen in session.seen if seen.kind != "title"]
 
 
@@ -164,17 +170,11 @@ async def stage_a_tool_call_after_keep_alives_is_run():
         session = Session(client, client.run_command(COMMAND))
 
         async def answer_late(request, session=session):
-            await asyncio.sleep(0.3)
+            await asyncio.sleep(0.5)
             return await session.answer(request)
 
-        async with (
-            fake_engine() as engine,
-            run_daemon(engine.url, "--keepalive-after-s", 0.05) as daemon,
-            tapped(daemon.base_url.port, lambda: True) as tap,
-        ):
-            engine.generate = answer_late
-            async with session.running(tap.url):
-                pass
+        async with kept_alive(answer_late, lambda: True) as tap, session.running(tap.url):
+            pass
         _, after_the_call = session.of_kind("main")
         assert tap.kept_alive and PRINTED in after_the_call.text, client
 

@@ -21,7 +21,7 @@ _STREAM_HEADERS = {
     "cache-control": "no-cache",
     "x-accel-buffering": "no",
 }
-_EMPTY_CHUNKS = {
+_EMPTY_CHUNKS: dict[str, tuple[str, dict[str, object]]] = {
     "/v1/chat/completions": ("chat.completion.chunk", {"delta": {}}),
     "/v1/completions": ("text_completion", {"text": ""}),
 }
