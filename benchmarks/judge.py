@@ -106,7 +106,7 @@ SHORT_SHARE = 0.1
 
 @functools.cache
 def trace_of(paths: tuple[Path, ...], reply_scale: int) -> Trace:
-    trace = load_trace(paths) if paths else synthetic_trace(0, 16_000, 30)
+    trace = load_trace(paths) if paths else synthetic_trace(0, 12_000, 30)
 
     def scaled(program):
         turns = (changed(turn, output_tokens=turn.output_tokens * reply_scale) for turn in program.turns)
@@ -116,7 +116,7 @@ def trace_of(paths: tuple[Path, ...], reply_scale: int) -> Trace:
 
 
 def simulate(paths: tuple[Path, ...], share: float, scene: Scene, arm: Arm, seed: int) -> Summary:
-    slow, standard = scene.time_scale, Settings() if paths else Settings(token_divisor=1, time_divisor=0.5)
+    slow, standard = scene.time_scale, Settings() if paths else Settings(token_divisor=1, time_divisor=0.25)
     settings = changed(
         standard,
         programs=scene.programs,

@@ -12,7 +12,9 @@ from aginfer.lab.simulator.report import Run, save_plot
 LINES = {
     "aginfer --kv-codec q6": ("sweep-q6.json", "aginfer"),
     "aginfer": ("sweep.json", "aginfer"),
-    "tuned SGLang": ("sweep.json", "tuned-stock"),
+    "SGLang, shortest prefill first": ("sweep.json", "tuned-stock"),
+    "SGLang, hrrn": ("sweep.json", "hrrn"),
+    "SGLang, first come": ("sweep.json", "write-back"),
 }
 
 if __name__ == "__main__":
@@ -25,4 +27,4 @@ if __name__ == "__main__":
         for row in json.loads((folder / name).read_bytes())
         if row["policy"] == policy
     ]
-    save_plot(runs, "Simulated: Claude Code agents, a 7B model on one H200, 40 minutes", folder / "sweep.png")
+    save_plot(runs, "Simulated: Claude Code agents, a 7B model on one H200, 20 minutes", folder / "sweep.png")

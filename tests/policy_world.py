@@ -47,7 +47,7 @@ class World:
         """Prompts with the same `text` extend one another. By default it is the program's own."""
         return self.tracker.arrive(name, prompt(text or name, tokens), self.clock.now, terms)
 
-    def send(self, *args, max_output_tokens=None, dp_rank=None, **kwargs):
+    def send(self, *args, max_output_tokens=1, dp_rank=None, **kwargs):
         if self.has_changed:
             self.decide()
         turn = self.arrive(*args, **kwargs)

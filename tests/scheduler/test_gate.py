@@ -61,7 +61,7 @@ def test_one_cold_prefill_runs_at_a_time_and_warm_turns_pass_it():
 
 @pytest.mark.parametrize(
     ("fill", "target_s", "share"),
-    [(1, 10, 0.12), (1, 1000, 0.075), (0.4, 1000, 0.6), (0.95, 10, 0.12)],
+    [(1.25, 10, 0.12), (1.25, 1000, 0.075), (0.4, 1000, 0.69), (1.2, 10, 0.12)],
     ids=["the most for a target", "what a long one needs", "what the batch leaves", "the larger of the two"],
 )
 def test_the_share_of_the_gpu_that_the_line_gets(fill, target_s, share):
@@ -74,6 +74,16 @@ def test_the_share_of_the_gpu_that_the_line_gets(fill, target_s, share):
         world.send(f"cold{number}", 400)
     world.entered.clear()
     assert len(world.play(40)) * prefill_s / 40 == pytest.approx(share, rel=0.12)
+
+
+def test_a_prefill_that_was_priced_too_high_holds_the_line_only_until_the_costs_are_mended(monkeypatch):
+    world = World()
+    with monkeypatch.context() as wrong:
+        wrong.setattr(world.policy.costs, "prefill_s", lambda cached, tokens: 0.01 * (tokens - cached))
+        for name in ("first", "second"):
+            world.send(name, 3000)
+        assert world.admitted(5) == [("first", "idle")]
+    assert world.admitted() == [("second", "room")]
 
 
 def test_a_lone_turn_is_served_soon_after_its_target_however_much_is_owed():
@@ -120,7 +130,7 @@ def test_prompts_that_the_engine_refuses_cost_the_line_nothing(resenders):
     def served(resenders):
         world = World(target_wait_s=1).crowd()
         bad = [world.send(f"bad{number}", 50_000) for number in range(resenders)]
-        for number in range(40):
+        for number in range(100):
             world.send(f"cold{number}", 1000)
         for _ in range(240):
             world.play(0.25)
@@ -167,15 +177,18 @@ def test_the_place_that_a_full_engine_frees_goes_to_the_oldest_turn_warm_or_cold
     assert [name for name, _ in world.entered] == ["before", "cold"] and world.obstacles() == {"after": "engine_full"}
 
 
-@pytest.mark.parametrize(("reply_tokens", "entering"), [(None, 15), (900, 15), (76, 60)])
-def test_the_fill_counts_the_replies_that_are_expected(reply_tokens, entering):
+@pytest.mark.parametrize(
+    ("limit", "replies", "entering"),
+    [(900, [], 15), (900, [900], 15), (900, [4], 28), (900, [76] * 20, 60), (None, [], 4), (None, [76] * 99, 60)],
+)
+def test_the_fill_counts_the_replies_that_are_expected(limit, replies, entering):
     world = World()
     world.locked_tokens = 0
     world.decide()
-    if reply_tokens:
-        world.loop.finish(world.send("earlier", 24, max_output_tokens=900), Outcome(output_tokens=reply_tokens))
+    for tokens in replies:
+        world.loop.finish(world.send("earlier", 24, max_output_tokens=limit), Outcome(output_tokens=tokens))
     for number in range(60):
-        world.send(f"p{number}", 24, max_output_tokens=900)
+        world.send(f"p{number}", 24, max_output_tokens=limit)
     assert len(world.tracker.in_engine) == entering
 
 
@@ -281,7 +294,7 @@ def test_the_engine_is_believed_when_it_keeps_finding_little(full, reported, is_
 @pytest.mark.parametrize("is_named", [True, False])
 def test_a_client_that_gives_up_and_retries_is_served_when_a_patient_one_would_be(is_named):
     def admitted_at(patience_s):
-        world = World().crowd()
+        world = World().crowd(owed_s=100)
         turn = world.send("try0", 5000, text="same")
         world.clock.now += 0.1
         for number in range(5):

@@ -8,7 +8,8 @@ from aginfer.scheduler.settings import PolicySettings
 from policy_world import World
 
 
-def test_one_failed_reading_releases_nobody_and_a_long_silence_opens_the_gate(full):
+def test_one_failed_reading_releases_nobody_and_a_long_silence_opens_the_gate():
+    full = World().crowd(owed_s=100)
     for number in range(4):
         full.send(f"cold{number}", 400)
     full.decide()
@@ -77,11 +78,38 @@ def test_a_daemon_that_was_stopped_does_not_take_that_for_the_engines_silence(fu
     assert "open" not in dict(full.entered).values() and len(full.tracker.held) > 20
 
 
-def test_a_reload_applies_to_the_turns_that_are_held():
+def test_a_stop_within_a_pass_delays_the_next_by_little(full, monkeypatch):
+    full.send("cold", 400)
+    decide = full.policy.decide
+
+    def stopped(view, now):
+        full.clock.now += 16
+        return decide(view, now)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(full.policy, "decide", stopped)
+        full.clock._events.clear()
+        full.loop._pass()
+    passes = len(full.passes)
+    full.clock.run_until(full.clock.now + 2.1)
+    assert len(full.passes) > passes and "open" not in dict(full.entered).values()
+
+
+@pytest.mark.parametrize(("failures", "entering"), [(1, 0), (2, 30)])
+def test_with_nobody_held_the_gate_opens_at_the_second_failed_reading(full, failures, entering):
+    for _ in range(failures):
+        full.loop.on_failed_reading(is_lasting=False)
+    for number in range(30):
+        full.send(f"p{number}", 400)
+    assert len(full.entered) == entering
+
+
+@pytest.mark.parametrize("reloaded", [[TrafficClass("capped", max_running=100)], []], ids=["raised", "removed"])
+def test_a_reload_applies_to_the_turns_that_are_held(reloaded):
     world = World()
     world.decide()
     for number in range(12):
-        world.send(f"p{number}", 100, terms=Terms(TrafficClass(max_running=2)))
+        world.send(f"p{number}", 100, terms=Terms(TrafficClass("capped", max_running=2)))
     assert len(world.admitted()) == 2
-    world.loop.set_classes([TrafficClass(max_running=100)])
+    world.loop.set_classes(reloaded)
     assert len(world.admitted()) == 10

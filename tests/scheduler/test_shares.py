@@ -111,3 +111,42 @@ def test_a_heavier_class_keeps_no_kv_of_a_program_that_is_not_expected(full):
     full.policy.shares.charge(Terms(), 10)
     values = full.values(1003)
     assert values["batch"] > values["gone"]
+
+
+def test_a_heavy_class_that_keeps_the_engine_full_starves_no_lighter_one_and_is_not_held_up_by_it():
+    world, heavy = World(), Terms(TrafficClass("heavy", weight=2))
+    world.loop.set_classes([heavy.traffic_class])
+    world.locked_tokens = 0
+    world.decide()
+    for number in range(16):
+        world.send(f"agent{number}", 200, terms=heavy, max_output_tokens=900)
+    waiting = [world.send("cold", 2000), world.send("small", 50), world.send("heavy cold", 2000, terms=heavy)]
+    for _ in range(80):
+        world.decide(world.clock.now + 0.25)
+        oldest = next(iter(world.tracker.in_engine))
+        world.loop.finish(oldest, Outcome())
+        if oldest not in waiting:
+            world.send(oldest.program.id, 200, terms=heavy, max_output_tokens=900)
+    assert all(turn.admitted_at is not None for turn in waiting)
+
+
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_prompts_that_the_engine_refuses_leave_their_key_no_rest_to_make_up(is_busy):
+    world, key = World(), Terms(key="b")
+    world.locked_tokens = 0
+    world.policy.shares.charge(Terms(), 10)
+    if is_busy:
+        world.run("busy", 100)
+    for number in range(200):
+        world.loop.finish(world.send(f"bad{number}", 8000, terms=key), None)
+    world.run("other", 100)
+    assert world.send("good", 2000, terms=key).admitted_at is not None
+
+
+def test_a_turn_that_its_cap_holds_takes_no_spare_time_from_the_others():
+    world, capped = World(), Terms(TrafficClass("capped", max_running=1))
+    world.locked_tokens = 0
+    for name in "ab":
+        world.send(name, 100, terms=capped)
+    world.decide()
+    assert world.obstacles() == {"b": "class_cap"} and world.policy.gates[0].spare_share > 0.9

@@ -12,10 +12,12 @@
 import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
+from aginfer.scheduler.costs import CostModel
 from aginfer.scheduler.model import Turn
 from aginfer.scheduler.needs import Need
 from aginfer.scheduler.settings import PolicySettings
@@ -65,9 +67,10 @@ class Budget:
         """Whatever the next turn costs, so that a large one is never passed over."""
         return self.balance_s >= -self._most_s * on_credit
 
-    def spend(self, seconds: float) -> None:
-        """Debt is bounded too, since a young cost model can be far out."""
-        self.balance_s = max(-2 * self._most_s, min(self._most_s, self.balance_s - seconds))
+    def spend(self, seconds: float) -> float:
+        """Returns what was taken. Debt is bounded too, since a young cost model can be far out."""
+        before_s, self.balance_s = self.balance_s, max(-2 * self._most_s, min(self._most_s, self.balance_s - seconds))
+        return before_s - self.balance_s
 
     def spend_on_warm(self, seconds: float) -> None:
         seconds = min(seconds, self._for_warm_s)
@@ -86,11 +89,9 @@ class Batch:
         for turn in snapshot.in_engine:
             self.add(turn, snapshot.working_set[turn.context] / len(turn.context.turns))
         # Replies that outgrow what was expected show only in the engine's own count, and so do other clients' requests.
-        is_new_reading = earlier is None or earlier._rank is not self._rank
-        locked_tokens = self._rank.tiers["hbm"].locked_tokens
-        self._unexpected_tokens: float = (
-            max(0.0, locked_tokens - self.tokens) if is_new_reading or not earlier else earlier._unexpected_tokens
-        )
+        self._unexpected_tokens: float = max(0.0, self._rank.tiers["hbm"].locked_tokens - self.tokens)
+        if earlier is not None and earlier._rank is self._rank:
+            self._unexpected_tokens = earlier._unexpected_tokens
 
     def __len__(self) -> int:
         return len(self._turns)
@@ -118,18 +119,22 @@ class Batch:
 class Gate:
     """Each pass gives it a new snapshot. Until the next, it keeps the accounts itself as turns come and go."""
 
-    def __init__(self, settings: PolicySettings, shares: Shares, snapshot: Snapshot) -> None:
+    def __init__(self, settings: PolicySettings, costs: CostModel, shares: Shares, snapshot: Snapshot) -> None:
         self._settings = settings
+        self._costs = costs
         self._shares = shares
         self._queue = FairQueue(shares)
-        self.budget = Budget()
-        self._paid_s: dict[Turn, float] = {}
-        self._prefill_ends_at: dict[Turn, float] = {}
+        self._prefills: dict[Turn, tuple[float, int]] = {}
+        """The cold prefills that may still be running: when each starts, and from which token."""
         self._rests_until: dict[Account, float] = {}
         """When each account's next miss may start."""
+        self._paid_s: dict[Turn, float] = {}
+        self._rested_s: dict[Turn, float] = {}
+        """The GPU time that open turns were charged to the budget, and to their accounts' rests."""
         self._overdue: list[Need] = []
         self._on_credit = False
         self.snapshot = snapshot
+        self.budget = Budget()
         self.batch = Batch(snapshot, None)
         self.room_tokens = snapshot.room_tokens
         self.warm: dict[Turn, Need] = {}
@@ -144,7 +149,7 @@ class Gate:
         now, was_reading, cold = snapshot.now, self.reading, []
         self.budget.earn((now - self.snapshot.now) * self._earning_share(now), snapshot.refill_s)
         self.snapshot, self.batch, self.room_tokens = snapshot, Batch(snapshot, self.batch), snapshot.room_tokens
-        self._prefill_ends_at = {turn: at for turn, at in self._prefill_ends_at.items() if at > now}
+        self._prefills = {turn: begun for turn, begun in self._prefills.items() if self._prefill_ends_at(turn) > now}
         self._rests_until = {account: at for account, at in self._rests_until.items() if at > now}
         self.warm, self.reading, self._overdue = {}, {}, []
         for need in needs:
@@ -156,45 +161,63 @@ class Gate:
                 self._read(need)
             else:
                 cold.append(need)
-        self.line = {need.turn: need for need in self._queue.order(cold, lambda need: self.is_late(need, now))}
+        self.line = {need.turn: need for need in self._queue.order(cold, lambda need: self._is_late(need, now))}
         # A class that is late borrows against the waits of a lighter one.
         lightest = self._shares.lightest_weight
         self._on_credit = any(
-            need.turn.terms.traffic_class.weight > lightest and self.is_late(need, now) for need in self.moving()
+            need.turn.terms.traffic_class.weight > lightest and self._is_late(need, now) for need in self.moving()
         )
 
-    def add(self, need: Need) -> None:
-        """For a turn that has just arrived. A cold one stands at the end of the line until the next pass."""
-        (self.warm if self.is_warm(need) else self.line)[need.turn] = need
+    def add(self, need: Need, now: float) -> list[Admission]:
+        """For a turn that has just arrived, which frees nobody else. A cold one is last in line until a pass."""
+        if self.is_warm(need):
+            self.warm[need.turn] = need
+            return [] if self._obstacle(need, now) else [self._admit(need, "warm", now)]
+        self.line[need.turn] = need
+        return list(self._move_line(now)) if len(self.line) == 1 else []
 
     def remove(self, turn: Turn, missed_s: float, now: float) -> None:
         """`missed_s` went to rebuilding what the turn was expected to find."""
-        self.budget.spend_on_warm(missed_s)
         # A turn cannot have cost more than its time in the engine, so one that is refused there costs nothing.
-        if (paid_s := self._paid_s.pop(turn, 0.0)) and turn.admitted_at is not None:
-            self.budget.spend(min(0.0, now - turn.admitted_at - paid_s))
-        for each in (self.warm, self.line, self.reading, self._prefill_ends_at):
+        spent_s = 0.0 if turn.admitted_at is None else now - turn.admitted_at
+        self.budget.spend(min(0.0, spent_s - self._paid_s.pop(turn, 0.0)))
+        if (unspent_s := self._rested_s.pop(turn, 0.0) - spent_s) > 0:
+            self._rest(turn, -unspent_s, now)
+        self.budget.spend_on_warm(missed_s)
+        for each in (self.warm, self.line, self.reading, self._prefills):
             each.pop(turn, None)
         self.batch.discard(turn)
 
     def release(self, now: float) -> list[Admission]:
-        return [self._admit(need, grounds, now) for need, grounds in self._ready(now)]
+        """Warm turns and the head of the line take the places in the engine in one order."""
+        admissions = [self._admit(need, "deadline", now) for need in self._overdue]
+        self._overdue.clear()
+        place = partial(self._place_in_full_engine, now=now)
+        warm, head = sorted(self.warm.values(), key=place), self._head(now)
+        ahead = bisect_left(warm, place(head), key=place) if head and warm else 0
+        admissions += (self._admit(need, "warm", now) for need in warm[:ahead] if not self._obstacle(need, now))
+        admissions += self._move_line(now)
+        admissions += (self._admit(need, "warm", now) for need in warm[ahead:] if not self._obstacle(need, now))
+        return admissions
 
     def obstacle(self, turn: Turn) -> Obstacle:
         now = self.snapshot.now
         if turn in self.reading:
             return "disk_read"
-        if need := self.warm.get(turn):
-            return self._obstacle(need, now) or "in_line"
-        if (need := self.line.get(turn)) and (self._stands_aside(need, now) or need is self._head(now)):
+        need = self.warm.get(turn) or self.line.get(turn)
+        if need and (turn in self.warm or self._stands_aside(need, now) or need is self._head(now)):
             return self._obstacle(need, now) or "in_line"
         return "in_line"
 
+    def moving(self) -> Iterator[Need]:
+        """The line, without the turns that only their class's cap holds."""
+        return (need for need in self.line.values() if not self._is_capped(need))
+
     def front(self) -> list[Need]:
         """The turns in line that a disk should make room for now."""
-        front, seconds = [], 0.0
+        front, seconds, is_sated = [], 0.0, self._is_sated()
         for need in self.moving():
-            if seconds >= self._settings.disk_lead_s or (self.warm and not self.is_late(need, self.snapshot.now)):
+            if seconds >= self._settings.disk_lead_s or (is_sated and not self._is_late(need, self.snapshot.now)):
                 break
             front.append(need)
             seconds += need.read_s + need.prefill_s
@@ -211,15 +234,46 @@ class Gate:
         small_tokens = settings.small_share * memory_tokens(self.snapshot.rank)
         return max(need.room_tokens, turn.prompt_tokens - need.hit_tokens) <= small_tokens
 
-    def is_late(self, need: Need, now: float) -> bool:
-        """Whether its first token would come after its target, if it entered now."""
-        wait_s = now - need.turn.queued_at + need.read_s + need.prefill_s
-        return wait_s >= self._settings.target_s(need.turn.terms.traffic_class)
+    def _obstacle(self, need: Need, now: float) -> Obstacle | None:
+        """For a warm turn, or the head of the line."""
+        settings, hbm = self._settings, self.snapshot.rank.tiers["hbm"]
+        if aside := self._stands_aside(need, now):
+            return aside
+        if not self.batch and not need.stored_tokens:
+            return None
+        if need.turn not in self.warm:
+            is_late = self._is_late(need, now)
+            if need.room_tokens > self.room_tokens and not self.budget.allows(on_credit=self._on_credit):
+                return "swap_budget" if is_late else "no_room"
+            if need.stored_tokens:
+                reads_s = sum(each.read_s for each in self.reading.values())
+                return "disk_read" if reads_s > settings.disk_lead_s else None
+            if hbm.locked_tokens > settings.thresholds.theta_crit * hbm.capacity_tokens and not is_late:
+                return "hbm_locked"
+            if self._prefills_end_at(now) - now > settings.prefill_lead_s:
+                return "prefill_backlog"
+        return "engine_full" if self.batch.fill >= settings.full_fill else None
+
+    def _stands_aside(self, need: Need, now: float) -> Obstacle | None:
+        """What is its own class's or key's doing holds up nobody behind it."""
+        settings, terms = self._settings, need.turn.terms
+        if self._is_capped(need):
+            return "class_cap"
+        if not self.batch:
+            return None
+        # A lighter class leaves no queue for a heavier one to wait behind, unless it has had less than its share.
+        is_light = terms.traffic_class.weight < settings.heaviest_weight
+        if is_light and self.batch.fill >= settings.light_fill and not self._shares.is_behind(terms.traffic_class):
+            return "engine_full"
+        if self._rests_until and (need.is_miss or need.turn not in self.warm):
+            rest_s = self._rests_until.get(self._shares.account(terms), now) - now
+            return "fair_share" if rest_s > settings.prefill_lead_s else None
+        return None
 
     @property
     def spare_share(self) -> float:
         """Of the GPU. A small batch takes nearly as long as a large one, so this much can go to prefills for little."""
-        return 0.0 if self.warm else max(0.0, 1 - self.batch.fill / self._settings.fed_fill)
+        return 0.0 if self._is_sated() else max(0.0, 1 - self.batch.fill / self._settings.fed_fill)
 
     def _earning_share(self, now: float) -> float:
         settings, needed = self._settings, 0.0
@@ -227,108 +281,78 @@ class Gate:
             if needed >= settings.line_share:
                 break
             target_s = settings.target_s(need.turn.terms.traffic_class)
-            needed += settings.line_share if self.is_late(need, now) else self._price_s(need) / target_s
+            needed += settings.line_share if self._is_late(need, now) else self._price_s(need) / target_s
         return max(self.spare_share, min(settings.line_share, needed))
 
-    def _price_s(self, need: Need) -> float:
-        """Of entering without room. What is read from disk pushes as much out, which may have to be rebuilt."""
-        return need.prefill_s + need.stored_tokens * self.snapshot.rebuild_token_s
+    def _place_in_full_engine(self, need: Need, now: float) -> tuple[float, float, float]:
+        """First the account that is furthest behind its share. No priority passes a turn that is late."""
+        terms = need.turn.terms
+        priority = math.inf if self._is_late(need, now) else terms.priority
+        return -self._shares.boost(terms), -priority, need.turn.queued_at
 
-    def _obstacle(self, need: Need, now: float) -> Obstacle | None:
-        """For a warm turn, or the head of the line."""
-        settings, turn, hbm = self._settings, need.turn, self.snapshot.rank.tiers["hbm"]
-        if aside := self._stands_aside(need, now):
-            return aside
-        if not self.batch and not need.stored_tokens:
-            return None
-        if turn not in self.warm:
-            is_late = self.is_late(need, now)
-            if need.room_tokens > self.room_tokens and not self.budget.allows(on_credit=self._on_credit):
-                return "swap_budget" if is_late else "no_room"
-            if need.stored_tokens:
-                return (
-                    "disk_read" if sum(each.read_s for each in self.reading.values()) > settings.disk_lead_s else None
-                )
-            if hbm.locked_tokens > settings.thresholds.theta_crit * hbm.capacity_tokens and not is_late:
-                return "hbm_locked"
-            if max(self._prefill_ends_at.values(), default=now) - now > settings.prefill_lead_s:
-                return "prefill_backlog"
-        is_light = turn.terms.traffic_class.weight < settings.heaviest_weight
-        return "engine_full" if self.batch.fill >= (settings.light_fill if is_light else settings.full_fill) else None
+    # What the rules go by
 
-    def _stands_aside(self, need: Need, now: float) -> Obstacle | None:
-        """What is its own class's or key's doing holds up nobody behind it."""
-        if self._is_capped(need):
-            return "class_cap"
-        if self._rests_until and self.batch and (need.is_miss or need.turn not in self.warm):
-            rest_s = self._rests_until.get(self._shares.account(need.turn.terms), now) - now
-            return "fair_share" if rest_s > self._settings.prefill_lead_s else None
-        return None
+    def _is_late(self, need: Need, now: float) -> bool:
+        """Whether its first token would come after its target, if it entered now."""
+        wait_s = now - need.turn.queued_at + need.read_s + need.prefill_s
+        return wait_s >= self._settings.target_s(need.turn.terms.traffic_class)
 
     def _is_capped(self, need: Need) -> bool:
         traffic_class = need.turn.terms.traffic_class
         cap = traffic_class.max_running
         return cap is not None and self.batch.by_class[traffic_class.name] >= cap
 
-    # The order
+    def _is_sated(self) -> bool:
+        """Whether the engine has more warm turns than it can take."""
+        return any(self._obstacle(need, self.snapshot.now) == "engine_full" for need in self.warm.values())
 
-    def moving(self) -> Iterator[Need]:
-        return (need for need in self.line.values() if not self._is_capped(need))
+    def _price_s(self, need: Need) -> float:
+        """Of entering without room. What is read from disk pushes as much out, which may have to be rebuilt."""
+        return need.prefill_s + need.stored_tokens * self.snapshot.rebuild_token_s
+
+    def _prefill_ends_at(self, turn: Turn) -> float:
+        """By the latest costs, since a young cost model can be far out."""
+        starts_at, hit_tokens = self._prefills[turn]
+        return starts_at + self._costs.prefill_s(hit_tokens, turn.prompt_tokens)
+
+    def _prefills_end_at(self, now: float) -> float:
+        return max([now, *map(self._prefill_ends_at, self._prefills)])
 
     def _head(self, now: float) -> Need | None:
         return next((need for need in self.line.values() if not self._stands_aside(need, now)), None)
 
-    def _ready(self, now: float) -> Iterator[tuple[Need, Grounds]]:
-        while self._overdue:
-            yield self._overdue.pop(0), "deadline"
-        place = self._place_in_full_engine(now)
-        warm, head = sorted(self.warm.values(), key=place), self._head(now)
-        ahead = bisect_left(warm, place(head), key=place) if head and warm else 0
-        yield from ((need, "warm") for need in warm[:ahead] if not self._obstacle(need, now))
+    # The accounts
+
+    def _move_line(self, now: float) -> Iterator[Admission]:
         while (head := self._head(now)) and not self._obstacle(head, now):
-            has_room = head.room_tokens <= self.room_tokens
-            self._leave_line(head, has_room)
+            self._queue.note_served(self.line.pop(head.turn))
+            self.served_s += head.read_s + head.prefill_s
+            if not (has_room := head.room_tokens <= self.room_tokens):
+                self._paid_s[head.turn] = self.budget.spend(self._price_s(head))
             if head.stored_tokens:
                 self._read(head)
             else:
-                yield head, "idle" if not self.batch else "room" if has_room else "budget"
-        yield from ((need, "warm") for need in warm[ahead:] if not self._obstacle(need, now))
-
-    def _place_in_full_engine(self, now: float) -> Callable[[Need], tuple[float, float, float]]:
-        """First the account that is furthest behind its share. No priority passes a turn that is late."""
-
-        def place(need: Need) -> tuple[float, float, float]:
-            terms = need.turn.terms
-            priority = math.inf if self.is_late(need, now) else terms.priority
-            return -self._shares.boost(terms), -priority, need.turn.queued_at
-
-        return place
-
-    # The accounts
-
-    def _leave_line(self, need: Need, has_room: bool) -> None:
-        self._queue.note_served(self.line.pop(need.turn))
-        self.served_s += need.read_s + need.prefill_s
-        if not has_room:
-            before_s = self.budget.balance_s
-            self.budget.spend(self._price_s(need))
-            self._paid_s[need.turn] = before_s - self.budget.balance_s
+                yield self._admit(head, "idle" if not self.batch else "room" if has_room else "budget", now)
 
     def _read(self, need: Need) -> None:
         self.room_tokens -= need.room_tokens
         self.reading[need.turn] = need
 
     def _admit(self, need: Need, grounds: Grounds, now: float) -> Admission:
-        turn, prefill_s = need.turn, min(need.prefill_s, self.snapshot.refill_s)
+        turn = need.turn
         if self.warm.pop(turn, None):
             self.budget.spend_on_warm(need.rebuild_s)
-        else:
-            self._prefill_ends_at[turn] = max(self._prefill_ends_at.values(), default=now) + prefill_s
-        # Misses that have room cost the budget nothing, yet a flood of them would leave other keys no GPU.
-        account = self._shares.account(turn.terms)
-        if need.is_miss and account.share < 1:
-            rest_s = prefill_s / max(account.share, _LEAST_MISS_SHARE)
-            self._rests_until[account] = max(now, self._rests_until.get(account, now)) + rest_s
+        elif grounds != "deadline":
+            self._prefills[turn] = self._prefills_end_at(now), need.hit_tokens
+        # Misses that have room cost the budget nothing, yet a flood of them would leave other accounts no GPU.
+        if need.is_miss and self.batch and self._shares.account(turn.terms).share < 1:
+            self._rested_s[turn] = min(need.prefill_s, self.snapshot.refill_s)
+            self._rest(turn, self._rested_s[turn], now)
         self.room_tokens -= need.room_tokens
         self.batch.add(turn, turn.prompt_tokens - max(0, need.cached_tokens - turn.repeated_tokens))
         return Admission(turn, grounds, need.cached_tokens)
+
+    def _rest(self, turn: Turn, gpu_s: float, now: float) -> None:
+        account = self._shares.account(turn.terms)
+        rest_s = gpu_s / max(account.share, _LEAST_MISS_SHARE)
+        self._rests_until[account] = max(now, self._rests_until.get(account, now)) + rest_s

@@ -21,7 +21,7 @@ STALE_AFTER_S = 15.0
 """The engine answers between scheduler steps, and a step of a long prefill can take seconds."""
 _LONGEST_SLEEP_S = 0.5
 _PAUSE_S = 2.0
-"""A pass that is this late shows that the daemon itself was stopped."""
+"""A pass that is this late or this long shows that the daemon itself was stopped."""
 _REST_FACTOR = 9
 """The loop rests this many times as long as a pass took, so that relaying keeps nine tenths of the core."""
 
@@ -45,12 +45,10 @@ class ControlLoop:
         self._clock = clock
         self._effects = effects
         self._view: EngineView | None = None
-        self._is_in_contact = False
-        self._has_failed = False
-        """The latest reading did. With neither this nor contact, the engine has yet to be asked."""
+        self._failed_readings = 0
+        """In a row."""
         self._silent_since = clock.time()
         """The latest reading, or when the daemon started or woke, since only the engine's own silence counts."""
-        self._was_paused = False
         self._waiters: dict[Turn, Callable[[Verdict], None]] = {}
         self._next_pass_at, self._rests_until = math.inf, -math.inf
         self.policy = policy
@@ -79,7 +77,9 @@ class ControlLoop:
         self._admit(decisions.admissions)
         took_s = self._clock.time() - now
         self._effects.on_pass(decisions, view, took_s)
-        self._rests_until = now + took_s * (1 + _REST_FACTOR)
+        if took_s > _PAUSE_S:
+            self._silent_since = now + took_s
+        self._rests_until = now + took_s + min(_PAUSE_S, took_s * _REST_FACTOR)
         self.wake(min(_LONGEST_SLEEP_S, min(map(deadline, self._waiters), default=math.inf) - now))
 
     @property
@@ -90,7 +90,9 @@ class ControlLoop:
     def view(self) -> EngineView | None:
         """The engine's state, if the latest reading worked and is fresh."""
         view = self._view
-        return view if view and self._is_in_contact and self._clock.time() - view.read_at < STALE_AFTER_S else None
+        return (
+            view if view and not self._failed_readings and self._clock.time() - view.read_at < STALE_AFTER_S else None
+        )
 
     @property
     def last_view(self) -> EngineView | None:
@@ -98,43 +100,44 @@ class ControlLoop:
         return self._view
 
     def _is_blind(self) -> bool:
-        """Whether the gate is open. One failed reading must not release a whole line, so that keeps to the last."""
-        self._notice_pause()
-        if self.mode != "active" or self._clock.time() - self._silent_since >= STALE_AFTER_S:
-            return True
-        return self._has_failed and not (self._view and self._waiters)
+        """Whether the gate is open. It is shut until the engine has been asked, and then keeps to the last view.
 
-    def _notice_pause(self) -> None:
-        if (now := self._clock.time()) - self._next_pass_at > _PAUSE_S:
-            self._silent_since, self._was_paused = now, True
+        One failed reading may be chance. More open the gate at once, unless that would release a whole line.
+        """
+        now = self._clock.time()
+        if now - self._next_pass_at > _PAUSE_S:
+            self._silent_since = now
+        if self.mode != "active" or now - self._silent_since >= STALE_AFTER_S:
+            return True
+        if self._view is None:
+            return self._failed_readings > 0
+        return self._failed_readings > 1 and not self._waiters
 
     # Events from the engine and the operator
 
     def on_view(self, view: EngineView) -> None:
-        self._view, self._is_in_contact, self.support = view, True, view.state.support
+        self._view, self.support = view, view.state.support
         for rank in view.state.ranks:
             self.policy.costs.observe(rank)
-        self._has_failed, self._was_paused, self._silent_since = False, False, self._clock.time()
+        self._failed_readings, self._silent_since = 0, self._clock.time()
         self.tracker.reconcile(view.owned_tokens, self._clock.time())
         self.wake()
 
     def on_failed_reading(self, *, is_lasting: bool) -> None:
-        self._notice_pause()
-        # A reading that timed out while the daemon was stopped says nothing of the engine.
-        self._has_failed, self._was_paused = is_lasting or not self._was_paused, False
-        self._view, self._is_in_contact = None if is_lasting else self._view, False
+        self._view = None if is_lasting else self._view
+        self._failed_readings += 1
         self.wake()
 
     def load(self) -> Load:
         return self.policy.load
 
     def set_classes(self, classes: Iterable[TrafficClass]) -> None:
-        """Turns that are open take the new settings of their class."""
-        by_name = {each.name: each for each in classes}
-        self.policy.settings.heaviest_weight = max((each.weight for each in by_name.values()), default=0.0)
+        """Turns that are open take the new settings of their class, or the default one if theirs has gone."""
+        by_name = {each.name: each for each in (TrafficClass(), *classes)}
+        self.policy.settings.heaviest_weight = max(each.weight for each in by_name.values())
         for turn in (*self.tracker.held, *self.tracker.in_engine):
-            if traffic_class := by_name.get(turn.terms.traffic_class.name):
-                turn.terms = turn.context.terms = dataclasses.replace(turn.terms, traffic_class=traffic_class)
+            traffic_class = by_name.get(turn.terms.traffic_class.name, by_name[TrafficClass().name])
+            turn.terms = turn.context.terms = dataclasses.replace(turn.terms, traffic_class=traffic_class)
 
     def end_program(self, program_id: str) -> bool:
         self.wake()

@@ -71,11 +71,11 @@ class Policy:
         for rank, snapshot in zip(self._ranks, snapshots, strict=True):
             rank.disk.watch(snapshot, rank.gate.reading)
             rank.gate.update(snapshot, [self._need(turn, rank, snapshot) for turn in snapshot.held])
+        decisions = Decisions()
         if self._rank_count > 1:
             for turn in [turn for turn in tracker.held if turn.context.dp_rank is None]:
-                self._take(turn)
+                decisions.admissions += self._take(turn, now)
 
-        decisions = Decisions()
         values: dict[str, float] = {}
         for rank in self._ranks:
             decisions.admissions += rank.gate.release(now)
@@ -94,7 +94,7 @@ class Policy:
         if is_blind:
             self._arrivals.add(turn.context.owner)
             return [Admission(turn, "open")]
-        return self._take(turn).release(now) if self._ranks else []
+        return self._take(turn, now) if self._ranks else []
 
     def on_finish(self, turn: Turn, outcome: Outcome | None, now: float) -> list[Admission]:
         missed_s = 0.0
@@ -133,7 +133,9 @@ class Policy:
     def _new_rank(self, snapshot: Snapshot) -> _Rank:
         settings = self.settings
         return _Rank(
-            Gate(settings, self.shares, snapshot), Disk(settings, self.costs), LoadMeter(settings, snapshot.now)
+            Gate(settings, self.costs, self.shares, snapshot),
+            Disk(settings, self.costs),
+            LoadMeter(settings, snapshot.now),
         )
 
     def _gate_of(self, turn: Turn) -> Gate | None:
@@ -148,12 +150,11 @@ class Policy:
         self._reports_hits |= bool(reported)
         return reported if self._reports_hits and reported is not None else turn.cached_tokens
 
-    def _take(self, turn: Turn) -> Gate:
+    def _take(self, turn: Turn, now: float) -> list[Admission]:
         if len(self._ranks) > 1:
             turn.context.dp_rank = self._place(turn)
         rank = self._ranks[turn.context.dp_rank or 0]
-        rank.gate.add(self._need(turn, rank, rank.gate.snapshot))
-        return rank.gate
+        return rank.gate.add(self._need(turn, rank, rank.gate.snapshot), now)
 
     def _place(self, turn: Turn) -> int:
         """A program starts where there is most room, and stays. A context moves only if it has little to lose."""

@@ -26,11 +26,11 @@ class PolicySettings:
     """A warm turn has this much of what it repeats in memory."""
     small_share: float = 0.01
     """Of memory. A prompt that brings no more displaces too little to wait in line."""
-    fed_fill: float = 1.0
+    fed_fill: float = 1.3
     """Below this fill, the batch leaves the GPU time to spare."""
     full_fill: float = 1.3
     """At this fill the engine has a queue that keeps it busy. More would only wait there, in no fair order."""
-    light_fill: float = 0.9
+    light_fill: float = 0.8
     """The same for a class that is not the heaviest. It leaves no queue in the engine for that one to wait behind."""
     memory_share: float = 0.87
     """Of HBM and DRAM, for the working set. The rest is for growth, and for loads, which occupy both."""

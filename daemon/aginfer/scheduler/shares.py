@@ -29,6 +29,8 @@ class Account:
 class Shares:
     def __init__(self) -> None:
         self._accounts: dict[tuple[str, str], Account] = {}
+        self._classes_behind: set[str] = set()
+        """Those that have had less than half of their share."""
         self._reviewed_at = 0.0
         self.lightest_weight = self.least_boost = 1.0
         self.gpu_s_by_class: dict[str, float] = defaultdict(float, {TrafficClass().name: 0.0})
@@ -45,6 +47,9 @@ class Shares:
     def boost(self, terms: Terms) -> float:
         account = self._accounts.get((terms.traffic_class.name, terms.key))
         return account.boost if account else 1.0
+
+    def is_behind(self, traffic_class: TrafficClass) -> bool:
+        return traffic_class.name in self._classes_behind
 
     def charge(self, terms: Terms, gpu_s: float) -> None:
         self.account(terms).used_s += gpu_s
@@ -68,6 +73,10 @@ class Shares:
             account.share /= total_share
             entitled_s = total_s * account.share
             account.boost = entitled_s / max(account.used_s, entitled_s / _MOST_BOOST) if total_s > forgotten_s else 1.0
+        owed_s: dict[str, float] = defaultdict(float)
+        for account in accounts:
+            owed_s[account.class_name] += total_s * account.share / 2 - account.used_s
+        self._classes_behind = {name for name, seconds in owed_s.items() if seconds > 0}
         self.lightest_weight = min((account.weight for account in accounts), default=1.0)
         self.least_boost = min((account.boost for account in accounts), default=1.0)
 

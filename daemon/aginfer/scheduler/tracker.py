@@ -1,6 +1,7 @@
 """Programs, their contexts and their open turns. A turn arrives, is admitted, gives its first token and finishes."""
 
 import itertools
+import math
 from collections.abc import Hashable, Iterator, Mapping
 
 from aginfer.protocol import SIDE_MARK, program_of_owner
@@ -13,6 +14,7 @@ from aginfer.scheduler.returns import ReturnTimes
 _REVIEW_INTERVAL_S = 2.0
 _TOMBSTONE_S = 30.0
 _END_REPEAT_S = 2.0
+_RECENT_REPLIES = 16
 _LONGEST_GUESS_TOKENS = 4096
 """SGLang too keeps no more room than this for a reply."""
 
@@ -22,20 +24,23 @@ class TooManyPrograms(Exception):
 
 
 class Replies:
-    """A reply is expected to be as long as the recent ones with a like limit, or before any, as its limit."""
+    """A reply is expected to be as long as the recent ones with a like limit. The limit counts as the first of them."""
 
     def __init__(self) -> None:
-        self._mean_tokens: dict[int, float] = {}
+        self._means: dict[int, tuple[float, int]] = {}
+        """The mean in tokens and the replies that it rests on, by the limit's power of two."""
 
     def expected_tokens(self, turn: Turn) -> int:
-        limit = turn.max_output_tokens or 0
-        mean_tokens = self._mean_tokens.get(limit.bit_length(), min(limit, _LONGEST_GUESS_TOKENS))
-        return round(min(mean_tokens, limit or mean_tokens))
+        return round(min(self._mean(turn)[0], turn.max_output_tokens or math.inf))
 
     def observe(self, turn: Turn, tokens: int) -> None:
-        kind = (turn.max_output_tokens or 0).bit_length()
-        mean_tokens = self._mean_tokens.get(kind, tokens)
-        self._mean_tokens[kind] = mean_tokens + (tokens - mean_tokens) / 16
+        mean_tokens, count = self._mean(turn)
+        count = min(count + 1, _RECENT_REPLIES)
+        self._means[(turn.max_output_tokens or 0).bit_length()] = mean_tokens + (tokens - mean_tokens) / count, count
+
+    def _mean(self, turn: Turn) -> tuple[float, int]:
+        limit = turn.max_output_tokens or 0
+        return self._means.get(limit.bit_length(), (min(limit or math.inf, _LONGEST_GUESS_TOKENS), 1))
 
 
 class _Places:
