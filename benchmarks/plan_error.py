@@ -94,7 +94,7 @@ def cost_rows(result: Result, backend: str | None) -> list[list[str]]:
     """For one request on the idle engine, at the largest size that was probed."""
     tokens, timed = result.idle_costs.probed_tokens, result.idle_costs
     both = timed, arm_of(result, tokens, backend).hardware.idle_costs
-    prefills_s = [each.prefill_s(tokens, 0) for each in both]
+    prefills_s = [each.first_token_s(tokens, 0) for each in both]
     steps_ms = [1000 * each.decode_step_s(tokens) for each in both]
     figures = {f"Prefill of {tokens:,} tokens, s": prefills_s, "A decode step after it, ms": steps_ms}
     return [[name, f"{measured:.2f}", against(estimate, measured, 2)] for name, (measured, estimate) in figures.items()]

@@ -1,13 +1,14 @@
 import msgspec
 import pytest
 
-from aginfer.lab.bench.costs import IdleCosts, fit_costs
+from aginfer.lab.bench.probe import fit_costs
 from aginfer.lab.bench.records import TurnRecord
 from aginfer.lab.bench.score import score, score_run
 from aginfer.lab.bench.settings import Group, Settings, Window
+from aginfer.scheduler.costs import Costs
 
 WINDOW = Window(100, 160)
-ONE_SECOND = IdleCosts(prefill_base_s=1, prefill_token_s=0, prefill_square_s=0, decode_base_s=0, decode_context_s=0)
+ONE_SECOND = Costs(prefill_base_s=1, prefill_token_s=0, prefill_square_s=0, decode_base_s=0, decode_context_s=0)
 
 
 def turn(sent_s, first_token_s=None, done_s=None, **fields):
@@ -70,7 +71,7 @@ def test_slowdown_shows_a_starved_program_in_its_quartile():
 
 
 def test_fit_recovers_the_costs_behind_its_probes():
-    true = IdleCosts(
+    true = Costs(
         prefill_base_s=0.02,
         prefill_token_s=2e-5,
         prefill_square_s=1.5e-9,
@@ -80,7 +81,7 @@ def test_fit_recovers_the_costs_behind_its_probes():
         probed_tokens=32_800,
     )
     probes = [
-        turn(0, true.prefill_s(n, c), true.turn_s(n, c, out), prompt_tokens=n, reusable_tokens=c, output_tokens=out)
+        turn(0, true.first_token_s(n, c), true.turn_s(n, c, out), prompt_tokens=n, reusable_tokens=c, output_tokens=out)
         for size in (2**power for power in range(6, 16))
         for n, c, out in ((size, size // 2, 1), (size + 32, size, 12))
     ]

@@ -59,7 +59,7 @@ def test_prefill_stalls_decode():
     decoding = rig.send("a", 64, 1000)
     rig.clock.call_later(1, lambda: rig.send("b", 30_000))
     rig.settle()
-    assert decoding.stall_s == pytest.approx(Hardware().idle_costs.prefill_s(30_000, 0), rel=0.05)
+    assert decoding.stall_s == pytest.approx(Hardware().idle_costs.first_token_s(30_000, 0), rel=0.05)
 
 
 @pytest.mark.parametrize(("order", "first"), [("fcfs", "b"), ("shortest-prefill-first", "c"), ("hrrn", "c")])
@@ -139,7 +139,7 @@ def test_a_paced_prefill_stalls_decode_for_one_chunk():
     decoding = rig.send("a", 64, 1000)
     rig.clock.call_later(1, lambda: rig.send("b", 4 * 8192))
     rig.settle()
-    assert decoding.stall_s == pytest.approx(hardware.idle_costs.prefill_s(4 * 8192, 3 * 8192), rel=0.1)
+    assert decoding.stall_s == pytest.approx(hardware.idle_costs.first_token_s(4 * 8192, 3 * 8192), rel=0.1)
 
 
 @pytest.mark.parametrize(("disk_tokens", "cached_tokens"), [(100 * SIZE, SIZE), (SIZE, 0)])

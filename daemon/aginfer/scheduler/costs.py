@@ -46,7 +46,7 @@ class Costs(Struct, frozen=True, kw_only=True):
         token_s = self.prefill_token_s + self.prefill_square_s * (tokens + cached_tokens)
         return max(0, tokens - cached_tokens) * token_s
 
-    def prefill_s(self, prompt_tokens: int, cached_tokens: int) -> float:
+    def first_token_s(self, prompt_tokens: int, cached_tokens: int) -> float:
         """From a request to its first token, on an idle engine."""
         hit_s = self.prefill_base_s + self.prefill_context_s * prompt_tokens
         return hit_s + self.compute_s(cached_tokens, prompt_tokens)
@@ -56,7 +56,7 @@ class Costs(Struct, frozen=True, kw_only=True):
 
     def turn_s(self, prompt_tokens: int, cached_tokens: int, output_tokens: int) -> float:
         decode_s = max(0, output_tokens - 1) * self.decode_step_s(prompt_tokens + output_tokens / 2)
-        return max(SHORTEST_S, self.prefill_s(prompt_tokens, cached_tokens) + decode_s)
+        return max(SHORTEST_S, self.first_token_s(prompt_tokens, cached_tokens) + decode_s)
 
 
 def prefill_terms(cached_tokens: int, tokens: int) -> tuple[float, float, float]:

@@ -13,7 +13,6 @@ import uvloop
 from rich.console import Console
 
 from aginfer.lab.bench.client import ServerError, connect
-from aginfer.lab.bench.costs import IdleCosts
 from aginfer.lab.bench.options import check_outputs, command_words, workload_options
 from aginfer.lab.bench.probe import probe_idle_costs
 from aginfer.lab.bench.records import TurnRecord
@@ -23,6 +22,7 @@ from aginfer.lab.bench.result import Result, WorkloadInfo, read_idle_costs
 from aginfer.lab.bench.score import score_run
 from aginfer.lab.bench.workload import Workload
 from aginfer.option_types import SECONDS, http_url, secret
+from aginfer.scheduler.costs import Costs
 
 _INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
 _OUTPUT = click.Path(dir_okay=False, readable=False, writable=True, path_type=Path)
@@ -55,7 +55,7 @@ def _check_salt(_context: click.Context, _param: click.Parameter, salt: str) -> 
     return salt
 
 
-def _load_idle_costs(path: Path) -> IdleCosts:
+def _load_idle_costs(path: Path) -> Costs:
     try:
         return read_idle_costs(path)
     except (OSError, ValueError) as error:

@@ -5,9 +5,9 @@ from typing import Literal
 
 import msgspec
 
-from aginfer.lab.bench.costs import IdleCosts
 from aginfer.lab.bench.settings import Settings
 from aginfer.lab.bench.workload import Workload
+from aginfer.scheduler.costs import Costs
 
 
 class Slowdown(msgspec.Struct):
@@ -82,7 +82,7 @@ class Result(msgspec.Struct, kw_only=True):
     salt: str
     workload: WorkloadInfo
     settings: Settings
-    idle_costs: IdleCosts | None
+    idle_costs: Costs | None
     summary: Summary
 
     def to_json(self) -> bytes:
@@ -90,8 +90,8 @@ class Result(msgspec.Struct, kw_only=True):
 
 
 class _WithCosts(msgspec.Struct):
-    idle_costs: IdleCosts
+    idle_costs: Costs
 
 
-def read_idle_costs(path: Path) -> IdleCosts:
+def read_idle_costs(path: Path) -> Costs:
     return msgspec.json.decode(path.read_text("utf-8-sig"), type=_WithCosts).idle_costs

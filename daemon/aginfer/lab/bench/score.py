@@ -5,15 +5,15 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
-from aginfer.lab.bench.costs import IdleCosts
 from aginfer.lab.bench.records import TurnRecord
 from aginfer.lab.bench.result import GroupSummary, Slowdown, Summary
 from aginfer.lab.bench.settings import Settings, Window
+from aginfer.scheduler.costs import Costs
 
 LONG_WAIT_S = 60.0
 
 
-def score_run(records: Sequence[TurnRecord], settings: Settings, window: Window, idle: IdleCosts | None) -> Summary:
+def score_run(records: Sequence[TurnRecord], settings: Settings, window: Window, idle: Costs | None) -> Summary:
     """The whole run's figures, with those of its groups and intervals if it has any."""
     summary = score(records, window, idle)
     if interval_s := settings.interval_s:
@@ -31,7 +31,7 @@ def score_run(records: Sequence[TurnRecord], settings: Settings, window: Window,
     return summary
 
 
-def score(records: Sequence[TurnRecord], window: Window, idle: IdleCosts | None = None) -> Summary:
+def score(records: Sequence[TurnRecord], window: Window, idle: Costs | None = None) -> Summary:
     """Scores every turn that was open at some time in the window. Failures count from the start of the run.
 
     A window with no end is a job's, and ends with the last thing that happened.
@@ -125,7 +125,7 @@ def _stall_s(record: TurnRecord, end_s: float) -> float:
     return record.stall_s
 
 
-def _paces(records: Sequence[TurnRecord], window: Window, idle: IdleCosts, is_job: bool) -> list[float]:
+def _paces(records: Sequence[TurnRecord], window: Window, idle: Costs, is_job: bool) -> list[float]:
     """For each slot, what its finished turns and their gaps would take on an idle engine, over the time that it had.
 
     That is the window's length, or in a job the time from its first turn to its last.
@@ -147,12 +147,12 @@ def _paces(records: Sequence[TurnRecord], window: Window, idle: IdleCosts, is_jo
     return paces
 
 
-def _gpu_s(records: Sequence[TurnRecord], window: Window, idle: IdleCosts | None) -> float:
+def _gpu_s(records: Sequence[TurnRecord], window: Window, idle: Costs | None) -> float:
     """The finished turns' prefills, and the part of their decoding that a batch cannot share."""
     if idle is None:
         return 0.0
     return sum(
-        idle.prefill_s(record.prompt_tokens, min(record.cached_tokens or 0, record.prompt_tokens))
+        idle.first_token_s(record.prompt_tokens, min(record.cached_tokens or 0, record.prompt_tokens))
         + idle.decode_context_s * record.prompt_tokens * record.output_tokens
         for record in _finished(records, window)
     )
@@ -166,7 +166,7 @@ def _hit_rate(finished: Sequence[TurnRecord]) -> float | None:
     return cached_tokens / sum(record.served_prompt_tokens or record.prompt_tokens for record in finished)
 
 
-def _program_slowdowns(turns: Sequence[TurnRecord], end_s: float, idle: IdleCosts) -> list[tuple[int, float]]:
+def _program_slowdowns(turns: Sequence[TurnRecord], end_s: float, idle: Costs) -> list[tuple[int, float]]:
     """Each program's largest prompt and its slowdown, smallest program first."""
     by_program: defaultdict[str, list[TurnRecord]] = defaultdict(list)
     for record in turns:

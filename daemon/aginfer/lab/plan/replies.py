@@ -31,7 +31,7 @@ def decode_factor(replies: Sequence[Line], hardware: Hardware, replicas: int) ->
     for reply in replies:
         start_s, end_s = _in_engine_s(reply)
         cached_tokens = min(reply.prompt_tokens, reply.cached_tokens or 0)
-        decode_s = end_s - start_s - costs.prefill_s(reply.prompt_tokens, cached_tokens)
+        decode_s = end_s - start_s - costs.first_token_s(reply.prompt_tokens, cached_tokens)
         # An engine that does not report hits may have prefilled none of it.
         decode_s = end_s - start_s if reply.cached_tokens is None else decode_s
         if reply.output_tokens >= _LEAST_OUTPUT_TOKENS and decode_s > 0:

@@ -67,8 +67,8 @@ class Search:
         tokens, costs = round(demand.context_tokens), hardware.idle_costs
         batch = max(1.0, hardware.hbm_tokens / tokens)
         reply_s = demand.output_tokens * costs.decode_step_s(batch * tokens)
-        turn_s = costs.prefill_s(tokens, max(0, round(tokens - demand.new_tokens))) + reply_s / batch
-        swap_s = costs.prefill_s(tokens, 0) / PolicySettings.line_share
+        turn_s = costs.first_token_s(tokens, max(0, round(tokens - demand.new_tokens))) + reply_s / batch
+        swap_s = costs.first_token_s(tokens, 0) / PolicySettings.line_share
         if hardware.disk_tokens:
             swap_s = min(swap_s, tokens * (hardware.disk_read_token_s + hardware.disk_write_token_s))
         held = (hardware.hbm_tokens + hardware.dram_tokens) / tokens

@@ -156,7 +156,7 @@ def _served_s(record: TurnRecord, costs: Costs, slices: float, end_s: float) -> 
     """When its first token came, or the run ended. Its own prefill counts at the speed of the whole replica."""
     if record.first_token_s is None:
         return end_s
-    prefill_s = costs.prefill_s(record.prompt_tokens, record.cached_tokens or 0)
+    prefill_s = costs.first_token_s(record.prompt_tokens, record.cached_tokens or 0)
     return max(record.sent_s, record.first_token_s - prefill_s * (1 - 1 / slices))
 
 

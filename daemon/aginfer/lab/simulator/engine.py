@@ -8,6 +8,8 @@ from functools import partial
 from itertools import count
 from typing import Literal
 
+from msgspec.structs import replace
+
 from aginfer.lab.simulator.cache import Cache
 from aginfer.lab.simulator.clock import Clock
 from aginfer.lab.simulator.disk import Disk
@@ -89,6 +91,10 @@ class Engine:
         state.ranks[0].prefill, state.ranks[0].decode = copy.copy(self._prefills), copy.copy(self._decodes)
         return state
 
+    def totals(self) -> tuple[Work, Work]:
+        """Of prefill and of decoding, as SGLang gives them with no plugin."""
+        return replace(self._prefills, attended=0), replace(self._decodes, attended=0)
+
     @property
     def _is_paced(self) -> bool:
         return self._flags.paced and bool(self.cache.standings)
@@ -161,7 +167,7 @@ class Engine:
             cache.fill(job.tip, end)
             job.prefill_tokens -= tokens
             self._prefilled_tokens += tokens
-            compute_s += hardware.prefill_token_s * tokens + hardware.prefill_square_s * (end**2 - start**2)
+            compute_s += hardware.compute_s(start, end)
             longest = max(longest, start)
             spans.append((start, end))
         compute_s += hardware.prefill_context_s * longest
@@ -237,7 +243,7 @@ class Engine:
         if not self._running:
             return False
         context = sum(job.request.prompt.tokens + job.generated_tokens for job in self._running)
-        step_s = self._hardware.decode_base_s + self._hardware.decode_context_s * context
+        step_s = self._hardware.decode_step_s(context)
         steps = min(job.request.record.output_tokens - job.generated_tokens for job in self._running)
         now = self._clock.now
         if (quiet_s := self._clock.next_event_at - now) < steps * step_s:

@@ -1,4 +1,4 @@
-"""The daemon before an engine with no plugin. It knows the cache's size, and sees only its own requests."""
+"""The daemon before an engine with no plugin. It knows the cache's size, the engine's totals and its own requests."""
 
 from aginfer.lab.simulator.clock import Clock
 from aginfer.lab.simulator.daemon import Daemon
@@ -19,5 +19,7 @@ class Gated(Daemon):
         """There is nobody to ask."""
 
     def _read_shadow(self) -> None:
-        self.loop.on_view(EngineView(self.loop.shadow.state(), self._clock.now))
+        state = self.loop.shadow.state()
+        state.ranks[0].prefill, state.ranks[0].decode = self._engine.totals()
+        self.loop.on_view(EngineView(state, self._clock.now))
         self._clock.call_later(READ_INTERVAL_S, self._read_shadow)

@@ -1,15 +1,14 @@
 """The sizes and costs of the engine that is modelled."""
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from aginfer.lab.bench.costs import IdleCosts
 from aginfer.protocol import CODEC_BITS
+from aginfer.scheduler.costs import Costs
 
 PAGE_TOKENS = 64
 
 
-class Hardware(Struct, frozen=True, kw_only=True):
+class Hardware(Costs, frozen=True, kw_only=True):
     """The defaults are SGLang 1.0.1 with FlashAttention-3 on an H200, serving the shape of Qwen2.5-7B."""
 
     hbm_tokens: int = 250_000
@@ -52,12 +51,7 @@ class Hardware(Struct, frozen=True, kw_only=True):
         )
 
     @property
-    def idle_costs(self) -> IdleCosts:
-        return IdleCosts(
-            prefill_base_s=self.prefill_base_s,
-            prefill_token_s=self.prefill_token_s,
-            prefill_square_s=self.prefill_square_s,
-            prefill_context_s=self.prefill_context_s + self.tokenize_token_s,
-            decode_base_s=self.decode_base_s,
-            decode_context_s=self.decode_context_s,
-        )
+    def idle_costs(self) -> Costs:
+        """As a client sees them, to whom tokenizing is part of the prefill."""
+        costs = Costs(**{name: getattr(self, name) for name in Costs.__struct_fields__})
+        return replace(costs, prefill_context_s=self.prefill_context_s + self.tokenize_token_s)
