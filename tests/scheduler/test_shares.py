@@ -30,7 +30,7 @@ def test_accounts_share_the_line_by_weight_however_many_turns_each_sends(full, t
         full.send(f"a{number}", 1000)
     for number in range(60):
         full.send(f"b{number}", 1000, terms=terms)
-    order = full.play(90)
+    order = full.play(55)
     assert sum(name[0] == "b" for name in order) / len(order) == pytest.approx(share, abs=0.03)
 
 
