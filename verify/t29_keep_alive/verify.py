@@ -268,7 +268,8 @@ async def stage_langchain_waits_longer_than_its_limit_between_chunks():
         model = ChatOpenAI(model="default", base_url=url, api_key="key", max_retries=0, stream_chunk_timeout=2)
 
         async def read():
-            return "".join([chunk.content async for chunk in model.astream(COLD)])
+            async with model.root_async_client:
+                return "".join([chunk.content async for chunk in model.astream(COLD)])
 
         turn = asyncio.create_task(read())
         await until(lambda: daemon.metric("held_requests"), "the turn is held")
