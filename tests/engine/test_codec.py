@@ -12,6 +12,7 @@ from aginfer_sglang.codec.kernels import TritonCodec  # noqa: E402
 from aginfer_sglang.codec.layout import Layout, Plane, Uncodable  # noqa: E402
 from aginfer_sglang.codec.reference import TorchCodec  # noqa: E402
 
+pytestmark = pytest.mark.slow
 ON_GPU, IS_INTERPRETED = torch.cuda.is_available(), bool(os.environ.get("TRITON_INTERPRET"))
 DEVICE = "cuda" if ON_GPU else "cpu"
 CODEC = TritonCodec if ON_GPU else TorchCodec

@@ -1,7 +1,9 @@
 """Checks for a model with recurrent states, on an engine with no disk and the flags in `SMALL_STATE_POOL`."""
 
 import asyncio
+from typing import get_args
 
+from aginfer.scheduler.gate import Grounds
 from harness.clients import tokens
 from harness.daemons import stack
 from harness.engines import HBM_TOKENS, STATE_SLOTS, shared_engine
@@ -54,16 +56,27 @@ async def stage_state_leaves_out_what_has_lost_its_recurrent_state():
 
 
 async def stage_the_gate_counts_states():
-    """Tokens are to spare, and a short new turn waits all the same."""
-    async with stack(shared_engine(), "--target-wait-s", 600) as (daemon, _):
-        for number in range(3 * STATE_SLOTS):
-            await daemon.turn(f"p{number}", tokens(SIZE + 3), 1)
-        running = asyncio.create_task(daemon.turn("running", tokens(SIZE + 3), 2000))
+    """Tokens are to spare throughout. Once the states are taken, a short new turn enters only on the budget."""
+
+    async def counts():
+        return {each: await daemon.metric("gate_wait_seconds_count", grounds=each) for each in get_args(Grounds)}
+
+    async def grounds_beside(programs):
+        for number in range(programs):
+            await daemon.turn(f"p{number}", tokens(SIZE + 3, f"p{number}"), 1)
+        running = asyncio.create_task(daemon.turn("running", tokens(SIZE + 3, "running"), 2000))
         await until(lambda: daemon.is_in_state("running", "reasoning"), "the engine is busy")
-        late = asyncio.create_task(daemon.turn("late", tokens(SIZE + 3), 1))
-        await until(lambda: daemon.metric("gate_obstacle", obstacle="no_room"), "the new turn is held for room")
+        await daemon.has_read_the_state()
+        before = await counts()
+        await daemon.turn(f"beside-{programs}", tokens(SIZE + 3), 1)
+        grounds = [each for each, count in (await counts()).items() if count > before[each]]
         running.cancel()
-        return f"held for {(await late).headers['x-aginfer-wait-ms']} ms"
+        await engine.settled()
+        return grounds
+
+    async with stack(shared_engine(), "--target-wait-s", 600) as (daemon, engine):
+        grounds = [await grounds_beside(programs) for programs in (3, 3 * STATE_SLOTS)]
+        assert grounds == [["room"], ["budget"]], grounds
 
 
 if __name__ == "__main__":

@@ -91,7 +91,7 @@ async def stage_the_cap_is_the_hosts_over_ranks_and_models():
     for flag, model in (("--tp-size", random_model()), ("--dp-size", long_path)):
         with own_engine(flag, 2, model=model, disk_dir=folder, env=env) as own:
             async with own.client() as engine:
-                for number in range(14):
+                for number in range(20):
                     await put_away(engine, f"p{number}")
         pages = set(folder.glob("*.bin"))
         assert 0.9 * cap_bytes < sum(page.stat().st_size for page in pages) <= cap_bytes
