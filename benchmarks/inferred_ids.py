@@ -18,11 +18,11 @@ from aginfer.lab.simulator.agents import Agents, Clients
 from aginfer.lab.simulator.clock import Clock
 from aginfer.lab.simulator.command import SYNTHETIC
 from aginfer.lab.simulator.engine import Engine
-from aginfer.lab.simulator.front import Front
+from aginfer.lab.simulator.fronts import Front
 from aginfer.lab.simulator.request import Request
 from aginfer.lab.simulator.run import POLICIES, Setup, front_for, run
 from aginfer.proxy.naming import Directory
-from aginfer.scheduler.model import Outcome
+from aginfer.scheduler.programs import Outcome
 from aginfer.scheduler.tracker import Tracker
 
 SYSTEM_PROMPT = b"All agents begin alike. " * 800

@@ -30,7 +30,7 @@ from aginfer.lab.traces.load import load_trace
 from aginfer.lab.traces.model import Trace, TraceError
 from aginfer.lab.traces.synthetic import synthetic_trace
 from aginfer.protocol import DEFAULT_THRESHOLDS
-from aginfer.scheduler.classes import TrafficClass
+from aginfer.scheduler.programs import TrafficClass
 from aginfer.scheduler.settings import PolicySettings
 
 PEERS = "write-back", "hrrn", "tuned-stock"

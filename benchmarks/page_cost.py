@@ -15,9 +15,9 @@ from unittest.mock import Mock
 import msgspec
 from policy_pass import NOW, populate
 
-from aginfer.scheduler.classes import TrafficClass
 from aginfer.scheduler.loop import ControlLoop
 from aginfer.scheduler.policy import Policy
+from aginfer.scheduler.programs import TrafficClass
 from aginfer.scheduler.settings import PolicySettings
 from aginfer.scheduler.view import EngineView
 from aginfer.status.history import SPANS_S

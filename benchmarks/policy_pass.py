@@ -10,10 +10,10 @@ import sys
 import time
 
 from aginfer.lab.bench.score import percentile
-from aginfer.lab.simulator.prompt import BlockPrompt
+from aginfer.lab.simulator.request import BlockPrompt
 from aginfer.protocol import PROTOCOL, EngineState, RankState, TierUsage, Unit
-from aginfer.scheduler.model import Outcome
 from aginfer.scheduler.policy import Policy
+from aginfer.scheduler.programs import Outcome
 from aginfer.scheduler.settings import DEFAULT_TARGET_WAIT_S, PolicySettings
 from aginfer.scheduler.tracker import Tracker
 from aginfer.scheduler.view import EngineView

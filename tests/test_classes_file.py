@@ -5,7 +5,7 @@ import pytest
 
 from aginfer.classes_file import Classes, read_classes
 from aginfer.errors import DeploymentError
-from aginfer.scheduler.classes import TrafficClass
+from aginfer.scheduler.programs import TrafficClass
 
 SAMPLE = Path(__file__).with_name("samples") / "classes-v1.toml"
 TEXT = SAMPLE.read_text()

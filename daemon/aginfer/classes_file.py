@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from aginfer.errors import DeploymentError
-from aginfer.scheduler.classes import TrafficClass
+from aginfer.scheduler.programs import TrafficClass
 
 VERSION = 1
 PUBLIC_KV_GROUP = "public"

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from aginfer.errors import DeploymentError
-from aginfer.lab.simulator.prompt import BlockPrompt
+from aginfer.lab.simulator.request import BlockPrompt
 from aginfer.lab.traces.load import load_trace
 from aginfer.lab.traces.model import TraceError
 from aginfer.proxy import records

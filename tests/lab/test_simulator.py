@@ -13,8 +13,7 @@ from aginfer.lab.simulator.clock import Clock
 from aginfer.lab.simulator.command import SYNTHETIC, simulate
 from aginfer.lab.simulator.engine import Engine, EngineFlags
 from aginfer.lab.simulator.hardware import Hardware
-from aginfer.lab.simulator.prompt import BlockPrompt
-from aginfer.lab.simulator.request import Request
+from aginfer.lab.simulator.request import BlockPrompt, Request
 from aginfer.lab.traces.load import load_trace
 from aginfer.lab.traces.synthetic import synthetic_trace
 from aginfer.protocol import Hint, Migration

@@ -11,7 +11,7 @@ from aginfer.errors import DeploymentError
 from aginfer.proxy.callers import ANONYMOUS, Caller, Callers, Origins
 from aginfer.proxy.routes import Proxy
 from aginfer.proxy.server import App
-from aginfer.scheduler.classes import Terms, TrafficClass
+from aginfer.scheduler.programs import Terms, TrafficClass
 from aginfer.scheduler.tracker import TooManyPrograms
 
 

@@ -5,7 +5,7 @@ from dataclasses import astuple
 import pytest
 
 from aginfer.proxy.reply import ReplyReader, error_message
-from aginfer.scheduler.model import Outcome
+from aginfer.scheduler.programs import Outcome
 
 DECOY = 'text that says "name": "decoy" and "usage": {"prompt_tokens": 1} é'
 TOOL_TURN = Outcome("tool", "bash", 100, 7, 64)

@@ -5,7 +5,7 @@ import pytest
 
 from aginfer.protocol import RankState, Work
 from aginfer.scheduler.costs import CostModel, Fit
-from aginfer.scheduler.model import Outcome, Turn
+from aginfer.scheduler.programs import Outcome, Turn
 
 
 def time_turn(costs, cached_tokens, tokens, first_token_s):

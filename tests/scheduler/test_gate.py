@@ -1,8 +1,7 @@
 import pytest
 
-from aginfer.scheduler.classes import Terms, TrafficClass
 from aginfer.scheduler.gate import Budget
-from aginfer.scheduler.model import Outcome
+from aginfer.scheduler.programs import Outcome, Terms, TrafficClass
 from aginfer.status.programs import describe
 from policy_world import DRAM, HBM, World
 

@@ -22,7 +22,7 @@ from aginfer.lab.simulator.request import Request
 from aginfer.lab.traces.synthetic import synthetic_trace
 from aginfer.protocol import RankState, Work
 from aginfer.scheduler import returns
-from aginfer.scheduler.classes import Terms, TrafficClass
+from aginfer.scheduler.programs import Terms, TrafficClass
 from aginfer.scheduler.settings import PolicySettings
 from policy_world import prompt
 
@@ -33,7 +33,7 @@ TIMERS = {
     "aginfer.scheduler.values": ["HINT_TTL_S", "_RENEW_S"],
     "aginfer.scheduler.tracker": ["_REVIEW_INTERVAL_S", "_TOMBSTONE_S", "_END_REPEAT_S"],
     "aginfer.scheduler.returns": ["_FINAL_AFTER_S"],
-    "aginfer.scheduler.snapshot": ["_UNTIMED_REFILL_S"],
+    "aginfer.scheduler.view": ["_UNTIMED_REFILL_S"],
     "aginfer.lab.simulator.agents": ["_CLIENT_DELAY_S"],
     "aginfer.lab.simulator.daemon": ["READ_INTERVAL_S"],
     "aginfer.lab.simulator.run": ["_IDLE_EXPIRY_S"],

@@ -1,9 +1,9 @@
 import pytest
 
 from aginfer.lab.simulator.clock import Clock
-from aginfer.scheduler.classes import Terms, TrafficClass
 from aginfer.scheduler.loop import ControlLoop
 from aginfer.scheduler.policy import Policy
+from aginfer.scheduler.programs import Terms, TrafficClass
 from aginfer.scheduler.settings import PolicySettings
 from policy_world import World
 

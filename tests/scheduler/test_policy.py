@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from aginfer.protocol import TierUsage, Unit
-from aginfer.scheduler.model import Outcome
+from aginfer.scheduler.programs import Outcome
 from aginfer.scheduler.shadow import CacheSize
 from policy_world import DRAM, HBM, World
 

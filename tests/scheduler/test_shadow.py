@@ -1,6 +1,6 @@
 import pytest
 
-from aginfer.scheduler.model import Outcome
+from aginfer.scheduler.programs import Outcome
 from aginfer.scheduler.shadow import CacheSize, ShadowCache
 from aginfer.scheduler.tracker import Tracker
 from policy_world import prompt

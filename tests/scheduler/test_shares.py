@@ -1,7 +1,6 @@
 import pytest
 
-from aginfer.scheduler.classes import Terms, TrafficClass
-from aginfer.scheduler.model import Outcome
+from aginfer.scheduler.programs import Outcome, Terms, TrafficClass
 from aginfer.scheduler.shares import Shares
 from policy_world import World
 

@@ -1,7 +1,7 @@
 import pytest
 
-from aginfer.lab.simulator.prompt import BlockPrompt
-from aginfer.scheduler.model import Outcome
+from aginfer.lab.simulator.request import BlockPrompt
+from aginfer.scheduler.programs import Outcome
 from aginfer.scheduler.tracker import TooManyPrograms, Tracker
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from aginfer.protocol import Unit, Work
-from aginfer.scheduler.model import Outcome
+from aginfer.scheduler.programs import Outcome
 from aginfer.status.history import SLOTS, SPANS_S, History, Tally
 from aginfer.status.programs import overview
 from aginfer.status.sampler import Sampler

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aginfer.proxy.naming import canonical_id
-from aginfer.scheduler.trail import Trail
+from aginfer.scheduler.programs import Trail
 from aginfer.status.page.programs import PAGE_ROWS, readable_name, take_census
 from aginfer.status.page.routes import Query
 from page_world import PageWorld

@@ -7,8 +7,7 @@ from starlette.exceptions import HTTPException
 from aginfer.link.reader import Mismatch
 from aginfer.protocol import Support
 from aginfer.proxy.errors import ReplyCut, failure_of
-from aginfer.scheduler.classes import Terms, TrafficClass
-from aginfer.scheduler.model import Outcome
+from aginfer.scheduler.programs import Outcome, Terms, TrafficClass
 from aginfer.status.page.figures import is_wear_limit_reached
 from page_world import PageWorld
 

@@ -12,7 +12,7 @@ from aginfer.link.stock import Counts
 from aginfer.protocol import Work
 from aginfer.proxy.fingerprint import Fingerprint
 from aginfer.scheduler.costs import CostModel
-from aginfer.scheduler.model import Outcome
+from aginfer.scheduler.programs import Outcome
 from aginfer.scheduler.shadow import CacheSize
 from aginfer.status.health import Health
 from aginfer.status.metrics import Gauges

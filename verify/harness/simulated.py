@@ -10,8 +10,7 @@ from aginfer.lab.bench.records import TurnRecord
 from aginfer.lab.simulator.clock import Clock
 from aginfer.lab.simulator.engine import Engine
 from aginfer.lab.simulator.hardware import Hardware
-from aginfer.lab.simulator.prompt import BlockPrompt
-from aginfer.lab.simulator.request import Request
+from aginfer.lab.simulator.request import BlockPrompt, Request
 from aginfer.lab.simulator.run import POLICIES
 from aginfer.lab.traces.model import to_runs
 from aginfer.protocol import HintsRequest, MarksRequest, MigrateRequest

@@ -29,8 +29,8 @@ from aginfer.proxy.relay import Relay
 from aginfer.proxy.routes import Proxy
 from aginfer.proxy.server import App, ClientConnection
 from aginfer.proxy.upstream import Upstream
-from aginfer.scheduler.classes import TrafficClass
 from aginfer.scheduler.policy import Policy
+from aginfer.scheduler.programs import TrafficClass
 from aginfer.scheduler.settings import PolicySettings
 from aginfer.scheduler.tracker import Tracker
 from aginfer.settings import Settings

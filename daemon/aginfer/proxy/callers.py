@@ -13,7 +13,7 @@ from aginfer.classes_file import Classes
 from aginfer.errors import DeploymentError
 from aginfer.proxy.headers import Headers
 from aginfer.proxy.isolation import Isolation
-from aginfer.scheduler.classes import TrafficClass
+from aginfer.scheduler.programs import TrafficClass
 
 NO_KEY = "none"
 DIGEST_DIGITS = 12

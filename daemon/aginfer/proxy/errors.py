@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from aginfer.scheduler.model import Turn
+from aginfer.scheduler.programs import Turn
 
 _TYPES = {
     401: "authentication_error",

@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from aginfer.proxy.request import MAX_DECODED_BYTES, Item, Medium, RequestFields, is_given, read_value
-from aginfer.scheduler.model import landmarks
+from aginfer.scheduler.programs import landmarks
 
 CHUNK_BYTES = 1024
 TOKEN_IDS = b"\xff,"

@@ -16,7 +16,7 @@ from aginfer.proxy.callers import ANONYMOUS, DIGEST_DIGITS, NO_KEY, Caller
 from aginfer.proxy.fingerprint import Fingerprint, history_bytes, namespace_of, preamble_bytes
 from aginfer.proxy.reply import Reply
 from aginfer.proxy.request import Options, RequestFields, read_fields, read_scalar, read_turn
-from aginfer.scheduler.model import Program
+from aginfer.scheduler.programs import Program
 
 MAX_ID_BYTES = 256
 _SESSION_HEADERS = (

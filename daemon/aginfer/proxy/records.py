@@ -17,7 +17,7 @@ from aginfer.private import make_private, private_opener
 from aginfer.proxy.fingerprint import Fingerprint
 from aginfer.proxy.reply import Reply
 from aginfer.recording import LINE_START, VERSION, Line, starts_as_recorded
-from aginfer.scheduler.model import Turn
+from aginfer.scheduler.programs import Turn
 
 log = structlog.get_logger()
 _MAX_WAITING = 4096

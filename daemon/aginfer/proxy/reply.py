@@ -11,7 +11,7 @@ import msgspec
 import zstandard
 from msgspec import Struct
 
-from aginfer.scheduler.model import Outcome
+from aginfer.scheduler.programs import Outcome
 
 T = TypeVar("T")
 Decoder = Callable[[bytes], bytes]

@@ -26,9 +26,8 @@ from aginfer.proxy.relay import Progress, Relay, until_disconnect
 from aginfer.proxy.reply import Reply
 from aginfer.proxy.request import RANK_HEADER, plain_body, read_fields, read_members, written_body
 from aginfer.proxy.server import Uploads
-from aginfer.scheduler.classes import Terms, TrafficClass
 from aginfer.scheduler.loop import ControlLoop, Verdict
-from aginfer.scheduler.model import Turn
+from aginfer.scheduler.programs import Terms, TrafficClass, Turn
 from aginfer.scheduler.tracker import TooManyPrograms
 from aginfer.settings import Settings
 

@@ -1,11 +1,13 @@
-"""Which of its program's contexts a prompt continues, and which of them is the main one."""
+"""Matching prompts to contexts: which one a prompt continues, which is the main one, and which has its prefix."""
 
-from aginfer.scheduler.model import Context, Program, Prompt, Turn
+from aginfer.scheduler.programs import Context, Program, Prompt, Turn
 
 _SHORTEST_TOKENS = 256
 """Prompts are compared in blocks of about this size, so a shorter context cannot be told from another."""
 _CONTINUED_SHARE = 0.8
 _MOST_SIDE_CONTEXTS = 64
+_MARKS_TRIED = 5
+"""The longest of a prompt's, which reach down to half of it. A shorter prefix makes no turn warm."""
 
 
 def continued(program: Program, prompt: Prompt, scale: float) -> tuple[Context | None, int]:
@@ -64,3 +66,34 @@ def surplus(program: Program) -> list[Context]:
     """The idle side contexts that have nothing, or are too many."""
     idle = sorted((side for side in program.contexts[1:] if not side.turns), key=lambda side: -side.idle_since)
     return [side for side in idle if not side.tokens] + [side for side in idle if side.tokens][_MOST_SIDE_CONTEXTS:]
+
+
+class Prefixes:
+    """Which context has the start of a prompt that its own has not: warmth belongs to a prefix, and not to an id.
+
+    Prompts that the engine keeps apart have no mark in common, so waits tell a key nothing of others.
+    """
+
+    def __init__(self) -> None:
+        self._lenders: dict[int, Context] = {}
+        self._lent: dict[Context, tuple[Prompt, list[int]]] = {}
+
+    def add(self, turn: Turn) -> None:
+        self.remove(turn.context)
+        self._lenders.update(dict.fromkeys(turn.marks, turn.context))
+        self._lent[turn.context] = turn.prompt, turn.marks
+
+    def remove(self, context: Context) -> None:
+        for mark in self._lent.pop(context, (None, ()))[1]:
+            if self._lenders.get(mark) is context:
+                del self._lenders[mark]
+
+    def lender(self, turn: Turn) -> tuple[Context, int] | None:
+        """Another context that was admitted with much of this turn's prompt, and the tokens that they share."""
+        for mark in turn.marks[: -_MARKS_TRIED - 1 : -1]:
+            if context := self._lenders.get(mark):
+                if context is turn.context:
+                    break
+                shared = turn.prompt.repeats(self._lent[context][0])
+                return context, shared * turn.prompt_tokens // max(1, turn.prompt.tokens)
+        return None

@@ -10,7 +10,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from aginfer.protocol import RankState, Work
-from aginfer.scheduler.model import Outcome, Turn
+from aginfer.scheduler.programs import Outcome, Turn
 
 Seconds = Annotated[float, Meta(ge=0)]
 SHORTEST_S = 1e-4

@@ -5,10 +5,9 @@ from collections.abc import Collection, Iterable, Mapping
 from aginfer.rules import SHORTEST_READ_TOKENS
 from aginfer.scheduler.costs import CostModel
 from aginfer.scheduler.migrations import IN_ENGINE_VALUE
-from aginfer.scheduler.model import Context, Turn
+from aginfer.scheduler.programs import Context, Turn
 from aginfer.scheduler.settings import PolicySettings
-from aginfer.scheduler.snapshot import Snapshot
-from aginfer.scheduler.view import memory_tokens
+from aginfer.scheduler.view import Snapshot, memory_tokens
 
 _WRITE_REBUILDS = 3
 """A disk whose writes take longer than this many rebuilds cannot make room as fast as it is needed."""

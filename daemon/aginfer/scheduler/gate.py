@@ -18,12 +18,11 @@ from functools import partial
 from typing import Literal
 
 from aginfer.scheduler.costs import CostModel
-from aginfer.scheduler.model import Turn
 from aginfer.scheduler.needs import Need
+from aginfer.scheduler.programs import Turn
 from aginfer.scheduler.settings import PolicySettings
 from aginfer.scheduler.shares import Account, FairQueue, Shares
-from aginfer.scheduler.snapshot import Snapshot
-from aginfer.scheduler.view import memory_tokens
+from aginfer.scheduler.view import Snapshot, memory_tokens
 
 Grounds = Literal["open", "warm", "room", "budget", "idle", "deadline"]
 Obstacle = Literal[

@@ -6,8 +6,7 @@ from statistics import fmean
 
 from aginfer.scheduler.gate import Gate
 from aginfer.scheduler.settings import PolicySettings
-from aginfer.scheduler.snapshot import Snapshot
-from aginfer.scheduler.view import memory_tokens
+from aginfer.scheduler.view import Snapshot, memory_tokens
 
 _SMOOTHING_HORIZONS = 0.25
 """Agents come and go in bursts, and an autoscaler must not follow those."""

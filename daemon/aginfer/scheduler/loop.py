@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterable
 from typing import Literal, Protocol
 
 from aginfer.protocol import Support
-from aginfer.scheduler.classes import TrafficClass
 from aginfer.scheduler.gate import Admission
 from aginfer.scheduler.load import Load
-from aginfer.scheduler.model import Outcome, Turn
 from aginfer.scheduler.policy import Decisions, Policy
+from aginfer.scheduler.programs import Outcome, TrafficClass, Turn
 from aginfer.scheduler.shadow import ShadowCache
 from aginfer.scheduler.view import EngineView
 from aginfer.settings import Mode

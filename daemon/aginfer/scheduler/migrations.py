@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from aginfer.protocol import Migration, RankState, Tier, Unit
-from aginfer.scheduler.model import Context, Turn
+from aginfer.scheduler.programs import Context, Turn
 from aginfer.scheduler.settings import PolicySettings
 from aginfer.scheduler.view import in_memory
 

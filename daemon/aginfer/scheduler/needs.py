@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from aginfer.scheduler.costs import CostModel
 from aginfer.scheduler.disk import Disk
-from aginfer.scheduler.model import Turn
-from aginfer.scheduler.snapshot import Snapshot
+from aginfer.scheduler.programs import Turn
 from aginfer.scheduler.tracker import Tracker
+from aginfer.scheduler.view import Snapshot
 
 
 @dataclass(eq=False, slots=True)

@@ -10,14 +10,13 @@ from aginfer.scheduler.disk import Disk
 from aginfer.scheduler.gate import Admission, Gate, Obstacle
 from aginfer.scheduler.load import Load, LoadMeter
 from aginfer.scheduler.migrations import IN_ENGINE_VALUE, plan_migrations
-from aginfer.scheduler.model import Context, Outcome, Turn
 from aginfer.scheduler.needs import Need, need_of
+from aginfer.scheduler.programs import Context, Outcome, Turn
 from aginfer.scheduler.settings import PolicySettings
 from aginfer.scheduler.shares import Shares
-from aginfer.scheduler.snapshot import Snapshot, take_snapshot
 from aginfer.scheduler.tracker import Tracker
 from aginfer.scheduler.values import Announcer, value_contexts
-from aginfer.scheduler.view import EngineView, unowned_tokens
+from aginfer.scheduler.view import EngineView, Snapshot, take_snapshot, unowned_tokens
 
 
 @dataclass

@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass
 
 from aginfer.protocol import DEFAULT_THRESHOLDS, Thresholds
-from aginfer.scheduler.classes import TrafficClass
-from aginfer.scheduler.model import Turn
+from aginfer.scheduler.programs import TrafficClass, Turn
 
 DEFAULT_TARGET_WAIT_S = 60.0
 READ_INTERVAL_S = 0.25

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from aginfer.protocol import PROTOCOL, EngineState, RankState, Support, Tier, TierUsage, Unit
-from aginfer.scheduler.model import Context, Outcome, Turn
+from aginfer.scheduler.programs import Context, Outcome, Turn
 from aginfer.scheduler.settings import PolicySettings
 from aginfer.scheduler.tracker import Tracker
 

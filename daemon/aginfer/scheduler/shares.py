@@ -5,8 +5,8 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from aginfer.scheduler.classes import Terms, TrafficClass
 from aginfer.scheduler.needs import Need
+from aginfer.scheduler.programs import Terms, TrafficClass
 
 _FORGOTTEN_SHARE = 1e-3
 """Of the half-life. An idle account whose use has faded below this is dropped."""

@@ -6,9 +6,7 @@ from collections.abc import Hashable, Iterator, Mapping
 
 from aginfer.protocol import SIDE_MARK, program_of_owner
 from aginfer.scheduler import contexts
-from aginfer.scheduler.classes import PLAIN_TERMS, Terms
-from aginfer.scheduler.model import Context, Outcome, Program, Prompt, Turn
-from aginfer.scheduler.prefixes import Prefixes
+from aginfer.scheduler.programs import PLAIN_TERMS, Context, Outcome, Program, Prompt, Terms, Turn
 from aginfer.scheduler.returns import ReturnTimes
 
 _REVIEW_INTERVAL_S = 2.0
@@ -82,7 +80,7 @@ class Tracker:
         self.held: dict[Turn, None] = {}
         self.in_engine: dict[Turn, None] = {}
         """In order of arrival, and of admission."""
-        self.prefixes = Prefixes()
+        self.prefixes = contexts.Prefixes()
         self.returns = ReturnTimes()
         self.replies = Replies()
 

@@ -6,7 +6,7 @@ from aginfer.protocol import Hint, Mark
 from aginfer.scheduler.costs import CostModel
 from aginfer.scheduler.gate import Gate
 from aginfer.scheduler.migrations import IN_ENGINE_VALUE, NEXT_VALUE
-from aginfer.scheduler.model import Context
+from aginfer.scheduler.programs import Context
 from aginfer.scheduler.shares import Shares
 
 HINT_TTL_S = 60.0

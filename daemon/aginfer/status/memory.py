@@ -7,7 +7,7 @@ from typing import NamedTuple
 from aginfer.link.sources import EstimatedView
 from aginfer.protocol import Tier, TierUsage
 from aginfer.scheduler.loop import ControlLoop
-from aginfer.scheduler.model import Program
+from aginfer.scheduler.programs import Program
 from aginfer.scheduler.view import EngineView
 from aginfer.status.history import Layer
 from aginfer.status.reuse import Reuse

@@ -13,10 +13,9 @@ from prometheus_client.registry import Collector
 from aginfer.link.queue import IntentQueue
 from aginfer.link.sender import Sender
 from aginfer.protocol import ENDPOINTS, SUPPORT_LEVELS, MigrateReply, RankState, Refusal
-from aginfer.scheduler.classes import TrafficClass
 from aginfer.scheduler.gate import Admission, Grounds, Obstacle
 from aginfer.scheduler.loop import ControlLoop
-from aginfer.scheduler.model import Outcome, Turn
+from aginfer.scheduler.programs import Outcome, TrafficClass, Turn
 from aginfer.scheduler.settings import PolicySettings
 from aginfer.scheduler.view import EngineView
 from aginfer.status.health import measured_load, unknown_figures

@@ -5,7 +5,7 @@ from collections import Counter
 
 from aginfer.protocol import Tier
 from aginfer.scheduler.loop import ControlLoop
-from aginfer.scheduler.model import Program
+from aginfer.scheduler.programs import Program
 from aginfer.scheduler.view import EngineView
 from aginfer.status.health import level_fields, unknown_figures
 from aginfer.status.memory import hits_by_rank, places, usage_by_tier

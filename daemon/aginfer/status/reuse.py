@@ -13,7 +13,7 @@ from aginfer.link.stock import Counts
 from aginfer.protocol import Work
 from aginfer.scheduler.costs import CostModel
 from aginfer.scheduler.loop import ControlLoop
-from aginfer.scheduler.model import Outcome, Prompt, Turn
+from aginfer.scheduler.programs import Outcome, Prompt, Turn
 from aginfer.scheduler.view import EngineView
 from aginfer.status.history import History, Total
 

@@ -22,7 +22,7 @@ from aginfer.protocol import TOKEN_HEADER, ApplyFailedEvent, Event, Thresholds
 from aginfer.proxy.errors import json_response
 from aginfer.proxy.naming import canonical_id
 from aginfer.proxy.server import Uploads
-from aginfer.scheduler.classes import TrafficClass
+from aginfer.scheduler.programs import TrafficClass
 from aginfer.settings import Mode
 from aginfer.status.health import Health
 from aginfer.status.metrics import Metrics

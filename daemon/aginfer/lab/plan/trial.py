@@ -16,7 +16,7 @@ from aginfer.lab.simulator.clock import Clock
 from aginfer.lab.simulator.daemon import Lever
 from aginfer.lab.simulator.engine import Engine
 from aginfer.lab.simulator.hardware import Hardware
-from aginfer.lab.simulator.prompt import BlockPrompt
+from aginfer.lab.simulator.request import BlockPrompt
 from aginfer.lab.simulator.run import POLICIES, Setup, front_for
 from aginfer.scheduler.costs import Costs
 from aginfer.scheduler.settings import READ_INTERVAL_S, PolicySettings

@@ -7,10 +7,9 @@ from functools import partial
 from aginfer.lab.bench.records import TurnRecord
 from aginfer.lab.bench.workload import Instance, ScaledTurn, Slot, Workload
 from aginfer.lab.simulator.clock import Clock
-from aginfer.lab.simulator.front import Front
-from aginfer.lab.simulator.prompt import BlockPrompt
-from aginfer.lab.simulator.request import Request
-from aginfer.scheduler.classes import Terms, TrafficClass
+from aginfer.lab.simulator.fronts import Front
+from aginfer.lab.simulator.request import BlockPrompt, Request
+from aginfer.scheduler.programs import Terms, TrafficClass
 
 _CLIENT_DELAY_S = 0.01
 """Building and sending a prompt."""

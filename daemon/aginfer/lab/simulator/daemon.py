@@ -6,16 +6,19 @@ from typing import Literal
 
 from aginfer.lab.simulator.clock import Clock
 from aginfer.lab.simulator.engine import Engine
-from aginfer.lab.simulator.front import Front
+from aginfer.lab.simulator.fronts import Front
 from aginfer.lab.simulator.request import Request
 from aginfer.scheduler.gate import Admission
 from aginfer.scheduler.loop import ControlLoop
-from aginfer.scheduler.model import Outcome, Turn
 from aginfer.scheduler.policy import Decisions, Policy
+from aginfer.scheduler.programs import Context, Outcome, Turn
 from aginfer.scheduler.settings import READ_INTERVAL_S
+from aginfer.scheduler.shadow import CacheSize
+from aginfer.scheduler.tracker import Tracker
 from aginfer.scheduler.view import EngineView
 
 Lever = Literal["gate", "hints", "migrations", "pacing"]
+_SOONEST_S = 0.1
 
 
 class Daemon(Front):
@@ -74,3 +77,49 @@ class Daemon(Front):
     def _read_state(self, asked_at: float) -> None:
         self._clock.call_later(self._delay_s, partial(self.loop.on_view, EngineView(self._engine.state(), asked_at)))
         self._clock.call_later(READ_INTERVAL_S, self._ask_for_state)
+
+
+class Gated(Daemon):
+    """Before an engine with no plugin. It knows the cache's size, the engine's totals and its own requests."""
+
+    def __init__(self, clock: Clock, engine: Engine, policy: Policy, size: CacheSize) -> None:
+        super().__init__(clock, engine, policy, 0.0, ("hints", "migrations"))
+        self.loop.shadow.start_over(size)
+        self._read_shadow()
+
+    def _ask_for_state(self) -> None:
+        """There is nobody to ask."""
+
+    def _read_shadow(self) -> None:
+        state = self.loop.shadow.state()
+        state.ranks[0].prefill, state.ranks[0].decode = self._engine.totals()
+        self.loop.on_view(EngineView(state, self._clock.now))
+        self._clock.call_later(READ_INTERVAL_S, self._read_shadow)
+
+
+class OracleTracker(Tracker):
+    def __init__(self, idle_expiry_s: float, max_programs: int, target_wait_s: float) -> None:
+        super().__init__(idle_expiry_s, max_programs, target_wait_s)
+        self.returns_at: dict[str, float] = {}
+
+    def return_rate_per_s(self, context: Context, now: float) -> float:
+        # A parent's return is not known until its subagents end.
+        if context is not context.program.main or (at := self.returns_at.get(context.program.id, -1.0)) < now:
+            return super().return_rate_per_s(context, now)
+        return 1 / max(at - now, _SOONEST_S)
+
+
+class Oracle(Daemon):
+    """It is told when each program will return and when it has ended."""
+
+    @property
+    def _returns_at(self) -> dict[str, float]:
+        assert isinstance(self.loop.tracker, OracleTracker)
+        return self.loop.tracker.returns_at
+
+    def disclose_return(self, program: str, at: float) -> None:
+        self._returns_at[program] = at
+
+    def disclose_end(self, program: str) -> None:
+        self._returns_at.pop(program, None)
+        self.loop.end_program(program)

@@ -12,15 +12,12 @@ from aginfer.lab.bench.settings import Window
 from aginfer.lab.bench.workload import Workload
 from aginfer.lab.simulator.agents import Agents, Clients
 from aginfer.lab.simulator.clock import Clock
-from aginfer.lab.simulator.daemon import Daemon, Lever
+from aginfer.lab.simulator.daemon import Daemon, Gated, Lever, Oracle, OracleTracker
 from aginfer.lab.simulator.engine import Engine, EngineFlags
-from aginfer.lab.simulator.front import Front
-from aginfer.lab.simulator.gated import Gated
+from aginfer.lab.simulator.fronts import Front, MoriStyle, ThunderStyle
 from aginfer.lab.simulator.hardware import Hardware
-from aginfer.lab.simulator.oracle import Oracle, OracleTracker
-from aginfer.lab.simulator.peers import MoriStyle, ThunderStyle
-from aginfer.scheduler.classes import TrafficClass
 from aginfer.scheduler.policy import Policy
+from aginfer.scheduler.programs import TrafficClass
 from aginfer.scheduler.settings import PolicySettings
 from aginfer.scheduler.shadow import CacheSize
 from aginfer.scheduler.tracker import Tracker

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
-from aginfer.lab.simulator.prompt import BlockPrompt
+from aginfer.lab.simulator.request import BlockPrompt
 
 
 @dataclass(eq=False, slots=True)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import get_args
 
 from aginfer.protocol import Tier
-from aginfer.scheduler.classes import TrafficClass
 from aginfer.scheduler.loop import ControlLoop
+from aginfer.scheduler.programs import TrafficClass
 from aginfer.scheduler.view import EngineView
 from aginfer.status.health import measured_load
 from aginfer.status.history import Layer, Tally, Total

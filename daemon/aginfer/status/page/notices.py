@@ -9,10 +9,9 @@ from msgspec import Struct
 
 from aginfer.link.reader import Mismatch, StateReader
 from aginfer.link.sender import Sender
-from aginfer.scheduler.classes import TrafficClass
 from aginfer.scheduler.gate import Obstacle
 from aginfer.scheduler.loop import ControlLoop
-from aginfer.scheduler.model import Program
+from aginfer.scheduler.programs import Program, TrafficClass
 from aginfer.scheduler.view import EngineView
 from aginfer.status.health import measured_load
 from aginfer.status.history import SPANS_S, Tally

@@ -13,7 +13,7 @@ from typing import Literal, get_args
 from urllib.parse import unquote
 
 from aginfer.scheduler.loop import ControlLoop
-from aginfer.scheduler.model import Program
+from aginfer.scheduler.programs import Program
 from aginfer.status.memory import places
 from aginfer.status.programs import note_on
 

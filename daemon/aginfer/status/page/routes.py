@@ -13,8 +13,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from aginfer.scheduler.classes import TrafficClass
 from aginfer.scheduler.loop import ControlLoop
+from aginfer.scheduler.programs import TrafficClass
 from aginfer.status.history import SLOTS, SPANS_S
 from aginfer.status.metrics import Metrics
 from aginfer.status.page.figures import Figures

@@ -1,10 +1,9 @@
 from aginfer.lab.simulator.clock import Clock
-from aginfer.lab.simulator.prompt import BlockPrompt
+from aginfer.lab.simulator.request import BlockPrompt
 from aginfer.protocol import PROTOCOL, EngineState, RankState, TierUsage, Unit, Work
-from aginfer.scheduler.classes import PLAIN_TERMS
 from aginfer.scheduler.loop import ControlLoop
-from aginfer.scheduler.model import Outcome
 from aginfer.scheduler.policy import Policy
+from aginfer.scheduler.programs import PLAIN_TERMS, Outcome
 from aginfer.scheduler.settings import PolicySettings
 from aginfer.scheduler.tracker import Tracker
 from aginfer.scheduler.view import EngineView

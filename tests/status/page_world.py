@@ -1,7 +1,7 @@
 import asyncio
 from types import SimpleNamespace
 
-from aginfer.scheduler.classes import TrafficClass
+from aginfer.scheduler.programs import TrafficClass
 from aginfer.status.metrics import Metrics
 from aginfer.status.page.notices import Status
 from aginfer.status.page.routes import Feed, Query

@@ -1,14 +1,76 @@
+"""What the scheduler speaks of: a program has contexts, a context has turns, and a turn is served on terms."""
+
 from __future__ import annotations
 
+from array import array
 from bisect import bisect_right
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from aginfer.scheduler.classes import PLAIN_TERMS, Terms
-from aginfer.scheduler.trail import Trail
-
+_TRAIL_TURNS = 32
+_TRAIL_FIELDS = 4
 _LANDMARKS = sorted({round(2 ** (step / 4)) for step in range(128)})
+
+
+@dataclass(frozen=True, slots=True)
+class TrafficClass:
+    """Who a turn is from, as far as scheduling cares."""
+
+    name: str = "default"
+    target_wait_s: float | None = None
+    """None stands for --target-wait-s."""
+    weight: float = 1.0
+    """Its share of the GPU when classes compete. The lightest class's waits stretch first."""
+    max_running: int | None = None
+    """With this many of its turns in the engine, the next is held."""
+    max_held: int | None = None
+    """With this many held, the next that would be is refused."""
+
+
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """What a request is served on."""
+
+    traffic_class: TrafficClass = TrafficClass()
+    key: str = ""
+    """Stands for the API key. Within a class, keys share the GPU evenly."""
+    priority: int = 0
+    """Among one key's turns, the higher goes first."""
+
+
+PLAIN_TERMS = Terms()
+
+
+class Trail:
+    """How a program's latest turns went, for the operator. No decision rests on it.
+
+    It is packed, since there may be one for each of ten thousand programs.
+    """
+
+    __slots__ = "_turns", "failure", "failures"
+
+    def __init__(self) -> None:
+        self._turns = array("d")
+        self.failures = 0
+        """How many of the latest turns failed in a row."""
+        self.failure: str | None = None
+
+    def add(self, arrived_at: float, admitted_at: float | None, finished_at: float, failure: str | None) -> None:
+        self._turns.extend(
+            (arrived_at, finished_at if admitted_at is None else admitted_at, finished_at, bool(failure))
+        )
+        del self._turns[: -_TRAIL_TURNS * _TRAIL_FIELDS]
+        self.failures, self.failure = self.failures + 1 if failure else 0, failure
+
+    def __len__(self) -> int:
+        return len(self._turns) // _TRAIL_FIELDS
+
+    def __iter__(self) -> Iterator[tuple[float, float, float, bool]]:
+        """When each arrived, left the gate and finished, and whether it failed."""
+        for start in range(0, len(self._turns), _TRAIL_FIELDS):
+            arrived_at, left_gate_at, finished_at, has_failed = self._turns[start : start + _TRAIL_FIELDS]
+            yield arrived_at, left_gate_at, finished_at, bool(has_failed)
 
 
 def landmarks(blocks: int) -> list[int]:

@@ -1,4 +1,7 @@
-"""Schedulers in the style of ThunderAgent and MORI, from descriptions of them. Both are told when programs end."""
+"""What stands between the agents and the engine in place of the daemon: nothing, or a peer.
+
+The peers are in the style of ThunderAgent and MORI, from descriptions of them. Both are told when programs end.
+"""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -6,12 +9,31 @@ from functools import partial
 
 from aginfer.lab.simulator.clock import Clock
 from aginfer.lab.simulator.engine import Engine
-from aginfer.lab.simulator.front import Front
 from aginfer.lab.simulator.request import Request
 from aginfer.protocol import Hint, Mark
 
 _TICK_S = 1.0
 _FORCE_AFTER_S = 1800.0
+
+
+class Front:
+    """This one passes everything on. Only a bound or a peer may act on what an agent discloses."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def send(self, request: Request) -> None:
+        self._engine.submit(request)
+
+    def leave(self, request: Request) -> None:
+        """The client of an open request has gone."""
+        request.has_left = True
+
+    def disclose_return(self, program: str, at: float) -> None:
+        pass
+
+    def disclose_end(self, program: str) -> None:
+        pass
 
 
 @dataclass(eq=False)
