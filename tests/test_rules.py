@@ -1,6 +1,16 @@
 import pytest
 
-from aginfer.rules import DecodePacer, DiskPace
+from aginfer.protocol import PAUSE_TTL_S, Hint, Mark
+from aginfer.rules import DecodePacer, DiskPace, HintBook
+
+
+def test_a_pause_mark_expires_and_leaves_the_hint():
+    book = HintBook()
+    book.put_hints([Hint("p", 2.0, 1, PAUSE_TTL_S + 10)], 0)
+    book.put_marks([Mark("p", "paused")], 0)
+    assert (book.expire(PAUSE_TTL_S - 1), book.priority("p")) == ([], (True, 2.0))
+    assert (book.expire(PAUSE_TTL_S), book.priority("p")) == (["p"], (False, 2.0))
+    assert (book.expire(PAUSE_TTL_S + 10), book.priority("p")) == (["p"], None)
 
 
 def decode_steps(batches, *, left_some_out=False, is_copying=False):

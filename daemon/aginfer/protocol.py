@@ -31,7 +31,7 @@ ENDPOINTS: tuple[Endpoint, ...] = ("program_paused", "migrate", "hints", "thresh
 """The routes that take orders, in the order of sending."""
 
 Tier = Literal["hbm", "dram", "disk"]
-ProgramMark = Literal["paused", "active", "ended"]
+MarkState = Literal["paused", "active", "ended"]
 Refusal = Literal["unknown", "stale", "locked", "not_leaf", "tier_full", "no_such_tier", "too_short", "copy_failed"]
 
 SupportLevel = Literal["gated", "hinted", "managed"]
@@ -66,13 +66,13 @@ class TierUsage(Struct):
 
 
 class Unit(Struct):
-    """A run of owned tokens with the same owners and tiers, named by a hash of the prefix up to its end."""
+    """A run of owned tokens with the same contexts and tiers, named by a hash of the prefix up to its end."""
 
     hash: str
     parent: str | None
     tokens: int
     tiers: tuple[Tier, ...]
-    programs: tuple[str, ...]
+    contexts: tuple[str, ...] = field(name="programs")
     locked: bool
 
 
@@ -165,7 +165,7 @@ class MigrateReply(Struct):
 
 
 class Hint(Struct, frozen=True):
-    program: str
+    context: str = field(name="program")
     value: float
     stamp: Annotated[int, Meta(ge=0)]
     ttl_s: Annotated[float, Meta(gt=0)]
@@ -180,12 +180,12 @@ class HintsRequest(Struct):
 
 
 class Mark(Struct, frozen=True):
-    pid: str
-    state: ProgramMark
+    context: str = field(name="pid")
+    state: MarkState
 
 
 class MarksRequest(Struct):
-    programs: list[Mark]
+    marks: list[Mark] = field(name="programs")
 
 
 class Thresholds(Struct, frozen=True):
@@ -221,5 +221,5 @@ class ApplyFailedEvent(Struct, tag_field="kind", tag="apply_failed"):
 Event = ThresholdEvent | ApplyFailedEvent
 
 
-def program_of_owner(owner: str) -> str:
-    return owner.partition(SIDE_MARK)[0]
+def program_of_context(context: str) -> str:
+    return context.partition(SIDE_MARK)[0]

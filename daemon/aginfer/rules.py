@@ -16,8 +16,8 @@ _GATHER_SHARE = 0.85
 _COPY_STEPS = 8
 
 
-class Standing(NamedTuple):
-    """What the daemon has said of an owner."""
+class Priority(NamedTuple):
+    """What the daemon has said of a context."""
 
     paused: bool
     value: float
@@ -27,15 +27,15 @@ Worth = tuple[int, float]
 UNHINTED: Worth = (0, 0.0)
 
 
-def worth(standing: Standing | None, *, is_queued: bool) -> Worth:
+def worth(priority: Priority | None, *, is_queued: bool) -> Worth:
     """The eviction order, lowest first: the idle, the paused, then those with a request in the engine's queue."""
-    if standing is None:
+    if priority is None:
         return UNHINTED
-    return 2 if is_queued else int(standing.paused), standing.value
+    return 2 if is_queued else int(priority.paused), priority.value
 
 
 class HintBook:
-    """Hints and pause marks, with their stamps and expiry. Each change returns the programs that it may have moved."""
+    """Hints and pause marks, with their stamps and expiry. Each change returns the contexts that it may have moved."""
 
     def __init__(self) -> None:
         self._hints: dict[str, tuple[Hint, float]] = {}
@@ -46,45 +46,45 @@ class HintBook:
     def paused(self) -> list[str]:
         return list(self._paused_until)
 
-    def standing(self, program: str) -> Standing | None:
-        paused, entry = program in self._paused_until, self._hints.get(program)
-        return Standing(paused, entry[0].value if entry else 0.0) if paused or entry else None
+    def priority(self, context: str) -> Priority | None:
+        paused, entry = context in self._paused_until, self._hints.get(context)
+        return Priority(paused, entry[0].value if entry else 0.0) if paused or entry else None
 
     def put_hints(self, hints: list[Hint], now: float) -> list[str]:
         changed = []
         for hint in hints:
             self.max_stamp = max(self.max_stamp, hint.stamp)
-            entry = self._hints.get(hint.program)
+            entry = self._hints.get(hint.context)
             if entry is None or hint.stamp >= entry[0].stamp:
-                self._hints[hint.program] = hint, now + hint.ttl_s
-                changed.append(hint.program)
+                self._hints[hint.context] = hint, now + hint.ttl_s
+                changed.append(hint.context)
         return changed
 
     def put_marks(self, marks: list[Mark], now: float) -> list[str]:
         for mark in marks:
             if mark.state == "paused":
-                self._paused_until[mark.pid] = now + PAUSE_TTL_S
+                self._paused_until[mark.context] = now + PAUSE_TTL_S
             else:
-                self._paused_until.pop(mark.pid, None)
+                self._paused_until.pop(mark.context, None)
             if mark.state == "ended":
-                self._hints.pop(mark.pid, None)
-        return [mark.pid for mark in marks]
+                self._hints.pop(mark.context, None)
+        return [mark.context for mark in marks]
 
     def expire(self, now: float) -> list[str]:
-        hints = [program for program, (_, until) in self._hints.items() if until <= now]
-        marks = [program for program, until in self._paused_until.items() if until <= now]
-        for program in hints:
-            del self._hints[program]
-        for program in marks:
-            del self._paused_until[program]
+        hints = [context for context, (_, until) in self._hints.items() if until <= now]
+        marks = [context for context, until in self._paused_until.items() if until <= now]
+        for context in hints:
+            del self._hints[context]
+        for context in marks:
+            del self._paused_until[context]
         return hints + marks
 
-    def update(self, standings: dict[str, Standing], programs: list[str]) -> None:
-        for program in programs:
-            if (standing := self.standing(program)) is None:
-                standings.pop(program, None)
+    def update(self, priorities: dict[str, Priority], contexts: list[str]) -> None:
+        for context in contexts:
+            if (priority := self.priority(context)) is None:
+                priorities.pop(context, None)
             else:
-                standings[program] = standing
+                priorities[context] = priority
 
 
 def writes_behind(free_hbm_tokens: int, hbm_tokens: int) -> bool:

@@ -3,20 +3,10 @@ from unittest import mock
 
 from starlette.applications import Starlette
 
-from aginfer.protocol import DEFAULT_THRESHOLDS, PAUSE_TTL_S, SIDE_MARK, Hint, Mark, RankState, Support, TierUsage
-from aginfer.rules import HintBook
+from aginfer.protocol import DEFAULT_THRESHOLDS, SIDE_MARK, RankState, Support, TierUsage
 from aginfer_sglang.rank.crossings import Crossings
 from aginfer_sglang.server.control import Control
 from aginfer_sglang.server.routes import routes
-
-
-def test_a_pause_mark_expires_and_leaves_the_hint():
-    book = HintBook()
-    book.put_hints([Hint("p", 2.0, 1, PAUSE_TTL_S + 10)], 0)
-    book.put_marks([Mark("p", "paused")], 0)
-    assert (book.expire(PAUSE_TTL_S - 1), book.standing("p")) == ([], (True, 2.0))
-    assert (book.expire(PAUSE_TTL_S), book.standing("p")) == (["p"], (False, 2.0))
-    assert (book.expire(PAUSE_TTL_S + 10), book.standing("p")) == (["p"], None)
 
 
 def test_a_level_is_left_only_at_the_threshold_below():

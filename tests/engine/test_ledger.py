@@ -172,4 +172,4 @@ def test_units_always_cover_each_programs_path_exactly(cache, seed):
         assert len({unit.hash for unit in units}) == len(units) and all(unit.tiers for unit in units)
         assert all(unit.parent in [None, *(each.hash for each in units[:at])] for at, unit in enumerate(units))
         for claim in cache.ledger.claims():
-            assert sum(unit.tokens for unit in units if claim.context in unit.programs) == len(prefix(claim.tip))
+            assert sum(unit.tokens for unit in units if claim.context in unit.contexts) == len(prefix(claim.tip))

@@ -4,7 +4,7 @@ import pytest
 from msgspec import msgpack
 
 from aginfer.protocol import DEFAULT_THRESHOLDS, PAUSE_TTL_S, Hint, Mark, MigrateReply, Skipped, Thresholds
-from aginfer.rules import UNHINTED, Standing
+from aginfer.rules import UNHINTED, Priority
 from aginfer_sglang.messages import Answer, Migrate, Order, PutHints, PutMarks, PutThresholds, Report
 from aginfer_sglang.rank.agent import RankAgent
 from fake_cache import FakeCache, Tails
@@ -28,13 +28,13 @@ def test_a_report_has_units_only_if_asked(cache, ask):
     cache.turn("a", "abcd")
     report = ask(REPORT)
     assert (report.generation, report.page_size, report.bytes_per_token) == (1, 1, 8)
-    assert [unit.programs for unit in report.state.units] == [("a",)] and ask(Report(False)).state.units == []
+    assert [unit.contexts for unit in report.state.units] == [("a",)] and ask(Report(False)).state.units == []
 
 
 def test_hints_and_pauses_expire_by_the_commands_time(cache, ask):
     assert ask(PutHints([Hint("a", 2.0, 7, 10.0)]), now=1000.0) is None
     ask(PutMarks([Mark("a", "paused")]), now=1000.0)
-    for after_s, priorities in [(9.9, {"a": Standing(True, 2.0)}), (10, {"a": Standing(True, 0.0)}), (PAUSE_TTL_S, {})]:
+    for after_s, priorities in [(9.9, {"a": Priority(True, 2.0)}), (10, {"a": Priority(True, 0.0)}), (PAUSE_TTL_S, {})]:
         report = ask(REPORT, now=1000.0 + after_s)
         assert (cache.order.priorities, report.paused, report.max_stamp) == (priorities, list(priorities), 7)
 
@@ -42,7 +42,7 @@ def test_hints_and_pauses_expire_by_the_commands_time(cache, ask):
 def test_a_hint_that_was_overtaken_is_ignored(cache, ask):
     ask(PutHints([Hint("a", 2.0, 7, 10.0)]))
     ask(PutHints([Hint("a", 1.0, 6, 10.0)]))
-    assert cache.order.priorities == {"a": Standing(False, 2.0)}
+    assert cache.order.priorities == {"a": Priority(False, 2.0)}
 
 
 def test_eviction_takes_the_unhinted_then_the_idle_the_paused_and_the_queued(cache, ask):

@@ -43,7 +43,7 @@ class Rig:
         return record
 
     def tiers(self):
-        return {(*unit.programs, *unit.tiers): unit.tokens for unit in self.engine.state().ranks[0].units}
+        return {(*unit.contexts, *unit.tiers): unit.tokens for unit in self.engine.state().ranks[0].units}
 
 
 def test_a_turn_alone_takes_its_idle_time():
@@ -156,7 +156,7 @@ def test_only_a_tight_disk_gives_up_the_pages_of_a_program_that_has_come_back(di
     engine = Rig(Hardware(hbm_tokens=2 * SIZE, dram_tokens=2 * SIZE, disk_tokens=disk_tokens)).engine
     tips = {}
     for name in "ab":
-        tips[name] = engine.cache.tree.reach(BlockPrompt((range(ord(name), ord(name) + 1),), SIZE, SIZE), name)
+        tips[name] = engine.cache.tree.insert(BlockPrompt((range(ord(name), ord(name) + 1),), SIZE, SIZE), name)
         engine.plugin.claim(name, tips[name])
         engine.disk.back_up(tips[name], SIZE)
     engine.disk.offer_up(tips["b"])

@@ -66,7 +66,7 @@ class World:
         turn = self.run(name, tokens, **kwargs)
         self.tracker.finish(turn, Outcome(), self.clock.now)
         if tier:
-            self.units.append(Unit(turn.context.owner, None, cached or tokens, (tier,), (turn.context.owner,), False))
+            self.units.append(Unit(turn.context.id, None, cached or tokens, (tier,), (turn.context.id,), False))
         self.clock.now += 0.01
 
     def crowd(self, owed_s=2.0):
@@ -76,7 +76,7 @@ class World:
         self.tracker.programs["resident"].served_turns = 9
         self.units.append(Unit("resident", None, DRAM, ("hbm",), ("resident",), True))
         learned = self.tracker.return_rate_per_s
-        self.tracker.return_rate_per_s = lambda each, now: 100.0 if each.owner == "resident" else learned(each, now)
+        self.tracker.return_rate_per_s = lambda each, now: 100.0 if each.id == "resident" else learned(each, now)
         self.decide()
         self.policy.gates[0].budget.spend(owed_s)
         return self
@@ -125,7 +125,7 @@ class World:
         return {turn.program.id: self.policy.obstacle(turn) for turn in self.tracker.held}
 
     def values(self, at=None):
-        return {hint.program: hint.value for hint in self.decide(at).hints}
+        return {hint.context: hint.value for hint in self.decide(at).hints}
 
     def moves(self, at=None):
         return [(move.hash, move.add_tiers, move.remove_tiers) for move in self.decide(at).migrations]

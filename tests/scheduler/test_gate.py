@@ -273,7 +273,7 @@ def test_a_side_call_leaves_the_main_context_warm_and_owned(full):
     full.serve("agent", 30_000)
     full.serve("agent", 500, text="title")
     decisions = full.decide()
-    assert decisions.marks == [] and {"agent", "agent 1"} <= {hint.program for hint in decisions.hints}
+    assert decisions.marks == [] and {"agent", "agent 1"} <= {hint.context for hint in decisions.hints}
     full.send("agent", 30_100)
     assert full.entered == [("agent", "warm")]
 

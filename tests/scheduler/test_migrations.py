@@ -7,7 +7,7 @@ def in_hbm(count):
     for number in range(count):
         world.serve(f"p{number}", 1000, "hbm")
     rates = {f"p{number}": 0.01 * (1 + number) for number in range(count)}
-    world.tracker.return_rate_per_s = lambda context, now: rates.get(context.owner, 1.0)
+    world.tracker.return_rate_per_s = lambda context, now: rates.get(context.id, 1.0)
     return world
 
 

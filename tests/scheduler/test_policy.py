@@ -18,7 +18,7 @@ class Ranks(World):
         states = []
         for dp_rank in range(self.count):
             own = [each for each in self.tracker.contexts.values() if self.served_on.get(each) == dp_rank]
-            units = [Unit(each.owner, None, each.tokens, ("dram",), (each.owner,), False) for each in own]
+            units = [Unit(each.id, None, each.tokens, ("dram",), (each.id,), False) for each in own]
             tiers = {"hbm": TierUsage(HBM, 0, 0, 0), "dram": TierUsage(DRAM, sum(unit.tokens for unit in units), 0, 0)}
             states.append(replace(self.rank(), rank=dp_rank, units=units, tiers=tiers))
         return states

@@ -72,7 +72,7 @@ def test_a_parallel_call_of_the_same_size_is_a_side_context(tracker):
     serve(tracker, "a", prompt(5000))
     tracker.arrive("a", prompt(5100), 1)
     program = serve(tracker, "a", prompt(5000, 90_000), 1)
-    assert (program.main.owner, program.rewrites) == ("a", 0)
+    assert (program.main.id, program.rewrites) == ("a", 0)
 
 
 def test_a_compacted_history_becomes_the_main_context_once_it_goes_on(tracker):
@@ -85,7 +85,7 @@ def test_only_the_latest_side_contexts_are_kept(tracker):
     serve(tracker, "a", prompt(30_000))
     for number in range(1, 72):
         program = serve(tracker, "a", prompt(500, number * 90_000), number)
-    assert [context.owner for context in program.contexts] == list(tracker.contexts)
+    assert [context.id for context in program.contexts] == list(tracker.contexts)
     assert list(tracker.contexts) == ["a", *(f"a {number}" for number in range(8, 72))]
     assert tracker.take_ended() == [f"a {number}" for number in range(1, 8)]
 
@@ -169,14 +169,14 @@ def test_side_contexts_expire_while_their_program_goes_on(tracker):
     assert tracker.take_ended() == ["a 1"] and list(tracker.contexts) == ["a"]
 
 
-def test_an_owner_known_only_to_the_engine_is_adopted_as_warm(tracker):
+def test_a_context_known_only_to_the_engine_is_adopted_as_warm(tracker):
     tracker.reconcile({"a": 400}, 0)
     assert tracker.arrive("a", prompt(500), 1).repeated_tokens == 400
 
 
 def test_an_adopted_program_keeps_its_contexts_apart(tracker):
     tracker.reconcile({"a": 400, "a 1": 9000}, 0)
-    assert tracker.arrive("a", prompt(9100), 1).context.owner == "a 1" == tracker.programs["a"].main.owner
+    assert tracker.arrive("a", prompt(9100), 1).context.id == "a 1" == tracker.programs["a"].main.id
 
 
 def test_an_end_that_the_engine_missed_is_repeated(tracker):
@@ -192,4 +192,4 @@ def test_an_end_that_the_engine_missed_is_repeated(tracker):
 def test_recently_finished_programs_are_found_newest_first(tracker):
     for now, name in enumerate("abc"):
         serve(tracker, name, prompt(5), now)
-    assert [context.owner for context in tracker.idle_from(1)] == ["c", "b"]
+    assert [context.id for context in tracker.idle_from(1)] == ["c", "b"]

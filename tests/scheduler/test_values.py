@@ -58,5 +58,5 @@ def test_blind_the_gate_opens_and_only_traffic_makes_hints(full):
     full.send("cold", 5000)
     decisions = full.policy.decide(None, full.clock.now)
     assert [(each.turn.program.id, each.grounds) for each in decisions.admissions] == [("cold", "open")]
-    assert {hint.program for hint in decisions.hints} == {"busy", "cold"}
+    assert {hint.context for hint in decisions.hints} == {"busy", "cold"}
     assert decisions.marks == decisions.migrations == []

@@ -79,7 +79,7 @@ class SimulatedClient(EngineClient):
             case "hints":
                 return plugin.put_hints(msgspec.json.decode(body, type=HintsRequest).hints)
             case "program_paused":
-                return plugin.put_marks(msgspec.json.decode(body, type=MarksRequest).programs)
+                return plugin.put_marks(msgspec.json.decode(body, type=MarksRequest).marks)
             case "migrate":
                 return plugin.migrate(msgspec.json.decode(body, type=MigrateRequest).actions)
         raise NotImplementedError(path)

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from aginfer.cli.doctor.memory import available_bytes
-from aginfer.protocol import PROGRAM_HEADER, program_of_owner
+from aginfer.protocol import PROGRAM_HEADER, program_of_context
 from aginfer_sglang.store.page_file import file_bytes
 from harness.clients import tokens
 from harness.daemons import stack
@@ -145,7 +145,7 @@ async def check_daemon_balances_agents_and_keeps_each_on_its_rank(daemon, engine
 
     async def ranks_with_side_calls(agent):
         units = await engine.units()
-        return {unit["rank"] for unit in units if agent in map(program_of_owner, unit["programs"])}
+        return {unit["rank"] for unit in units if agent in map(program_of_context, unit["programs"])}
 
     agents = [f"agent{number}" for number in range(8)]
     for agent in agents:

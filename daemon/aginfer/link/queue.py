@@ -59,11 +59,11 @@ class IntentQueue:
 
     def put_marks(self, marks: Iterable[Mark], now: float) -> None:
         for mark in marks:
-            self._put("program_paused", mark.pid, mark, now)
+            self._put("program_paused", mark.context, mark, now)
 
     def put_hints(self, hints: Iterable[Hint], now: float) -> None:
         for hint in hints:
-            self._put("hints", hint.program, hint, now)
+            self._put("hints", hint.context, hint, now)
 
     def put_thresholds(self, thresholds: Thresholds, now: float) -> None:
         self._put("thresholds", None, thresholds, now)

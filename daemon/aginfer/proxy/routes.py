@@ -175,7 +175,7 @@ class Proxy:
                 with client.waiting():
                     await self.holding.hold(turn, verdict, len(exchange.body), client)
             progress.added = _turn_headers(turn, time.monotonic() - turn.arrived_at)
-            progress.to_engine[PROGRAM_HEADER] = turn.context.owner
+            progress.to_engine[PROGRAM_HEADER] = turn.context.id
             client.own_headers |= progress.added
             if turn.dp_rank is not None and call.options.dp_rank is None:
                 self._send_to_rank(exchange, turn.dp_rank)

@@ -39,7 +39,7 @@ class Disk:
         self._asked_at = {turn: self._asked_at.get(turn, now) for turn in reading}
         self._unreadable.intersection_update(snapshot.held)
         for turn, asked_at in self._asked_at.items():
-            if now - asked_at > 2 * patience_s and turn.context.owner not in snapshot.view.being_read:
+            if now - asked_at > 2 * patience_s and turn.context.id not in snapshot.view.being_read:
                 self._unreadable.add(turn)
 
     def readable_tokens(self, turn: Turn, start: int, snapshot: Snapshot) -> int:
@@ -60,7 +60,7 @@ class Disk:
         if not self._is_usable(snapshot) or not self._takes_more(snapshot):
             return set()
         chosen = set()
-        for context in sorted(values, key=lambda context: (values[context], context.owner)):
+        for context in sorted(values, key=lambda context: (values[context], context.id)):
             if values[context] >= IN_ENGINE_VALUE or context in spared:
                 continue
             is_away = bool(context.turns) or context not in snapshot.working_set
@@ -88,12 +88,10 @@ class Disk:
         """Under a limit on wear, writes go first to whoever saves the most GPU time for a token written."""
         view, chosen = snapshot.view, set()
         # One that is not expected back saves nothing.
-        unwritten = {
-            each: view.unwritten_tokens.get(each.owner, 0) for each in contexts if each in snapshot.working_set
-        }
+        unwritten = {each: view.unwritten_tokens.get(each.id, 0) for each in contexts if each in snapshot.working_set}
 
         def saving(context: Context) -> tuple[float, str]:
-            return self._costs.prefill_s(0, view.cached_tokens(context)) / (1 + unwritten[context]), context.owner
+            return self._costs.prefill_s(0, view.cached_tokens(context)) / (1 + unwritten[context]), context.id
 
         for context in sorted(unwritten, key=saving, reverse=True):
             if (allowance := allowance - unwritten[context]) < 0:

@@ -17,7 +17,7 @@ NEXT_VALUE = 1e6
 
 def plan_migrations(
     rank: RankState,
-    worth: Mapping[Context, float],
+    context_values: Mapping[Context, float],
     may_spill: Iterable[Context],
     reading: Iterable[Turn],
     settings: PolicySettings,
@@ -27,8 +27,8 @@ def plan_migrations(
     only_in_dram = [unit for unit in rank.units if "dram" in unit.tiers and "hbm" not in unit.tiers]
     only_on_disk = [unit for unit in rank.units if not in_memory(unit)]
     dram_tokens = _tokens(only_in_dram) + _tokens(unit for unit in only_on_disk if unit.locked)
-    values = {context.owner: value for context, value in worth.items()}
-    spillable = {context.owner for context in may_spill}
+    values = {context.id: value for context, value in context_values.items()}
+    spillable = {context.id for context in may_spill}
     is_rationed = rank.disk_allowance_tokens is not None
     plan: list[Migration] = []
 
@@ -36,12 +36,12 @@ def plan_migrations(
         plan.append(Migration(rank=rank.rank, hash=unit.hash, tokens=unit.tokens, add_tiers=add, remove_tiers=remove))
 
     def value(unit: Unit) -> float:
-        return max(values.get(program, 0.0) for program in unit.programs)
+        return max(values.get(context_id, 0.0) for context_id in unit.contexts)
 
     def can_spill(unit: Unit) -> bool:
-        return all(program in spillable or not (is_rationed or program in values) for program in unit.programs)
+        return all(context_id in spillable or not (is_rationed or context_id in values) for context_id in unit.contexts)
 
-    for path in _paths_to_read(only_on_disk, [turn.context.owner for turn in reading]):
+    for path in _paths_to_read(only_on_disk, [turn.context.id for turn in reading]):
         # One that does not fit yet still counts, and so has room made for it.
         dram_tokens += _tokens(path)
         if dram_tokens <= dram.capacity_tokens:
@@ -76,13 +76,13 @@ def _tokens(units: Iterable[Unit]) -> int:
     return sum(unit.tokens for unit in units)
 
 
-def _paths_to_read(only_on_disk: list[Unit], programs: list[str]) -> Iterator[list[Unit]]:
+def _paths_to_read(only_on_disk: list[Unit], context_ids: list[str]) -> Iterator[list[Unit]]:
     """A read of a path's last unit brings in all of it, so a path is left out if another read will take a part."""
     taken = {unit.hash for unit in only_on_disk if unit.locked}
-    paths: dict[str, list[Unit]] = {program: [] for program in programs}
+    paths: dict[str, list[Unit]] = {context_id: [] for context_id in context_ids}
     for unit in only_on_disk:
-        for program in filter(paths.__contains__, unit.programs):
-            paths[program].append(unit)
+        for context_id in filter(paths.__contains__, unit.contexts):
+            paths[context_id].append(unit)
     for path in paths.values():
         if path and taken.isdisjoint(unit.hash for unit in path):
             taken.update(unit.hash for unit in path)

@@ -79,19 +79,19 @@ class Policy:
         for rank in self._ranks:
             decisions.admissions += rank.gate.release(now)
             rank.meter.observe(rank.gate)
-            worth = value_contexts(rank.gate, self.costs, self.shares)
-            values |= {context.owner: value for context, value in worth.items()}
+            rank_values = value_contexts(rank.gate, self.costs, self.shares)
+            values |= {context.id: value for context, value in rank_values.items()}
             # A second plan from one reading would repeat the first.
             if view is not earlier and view.state.support.level == "managed":
-                decisions.migrations += self._plan_migrations(rank, worth)
-        paused = (turn.context.owner for gate in self.gates for turn in (*gate.warm, *gate.reading))
+                decisions.migrations += self._plan_migrations(rank, rank_values)
+        paused = (turn.context.id for gate in self.gates for turn in (*gate.warm, *gate.reading))
         decisions.marks = self._announcer.marks(dict.fromkeys(paused), ended, now)
         decisions.hints = self._announcer.hints(values, now)
         return decisions
 
     def on_arrival(self, turn: Turn, now: float, *, is_blind: bool) -> list[Admission]:
         if is_blind:
-            self._arrivals.add(turn.context.owner)
+            self._arrivals.add(turn.context.id)
             return [Admission(turn, "open")]
         return self._take(turn, now) if self._ranks else []
 
@@ -175,7 +175,7 @@ class Policy:
     def _contexts_by_rank(self, view: EngineView) -> list[list[Context]]:
         """Those that are open or have KV, and whose rank is known. Most of the others ended long ago."""
         tracker, ranks = self.tracker, len(view.state.ranks)
-        contexts = {tracker.contexts[owner]: None for owner in view.dp_ranks if owner in tracker.contexts}
+        contexts = {tracker.contexts[each]: None for each in view.dp_ranks if each in tracker.contexts}
         contexts |= dict.fromkeys(tracker.idle_from(view.read_at))
         contexts |= dict.fromkeys(turn.context for turn in (*tracker.held, *tracker.in_engine))
         if ranks == 1:
@@ -183,7 +183,7 @@ class Policy:
         by_rank: list[list[Context]] = [[] for _ in range(ranks)]
         for context in contexts:
             if context.dp_rank is None or not context.turns:
-                context.dp_rank = view.dp_ranks.get(context.owner, context.dp_rank)
+                context.dp_rank = view.dp_ranks.get(context.id, context.dp_rank)
             if context.dp_rank is not None:
                 by_rank[context.dp_rank].append(context)
         return by_rank
@@ -199,7 +199,7 @@ class Policy:
     def _decide_blind(self, arrivals: Iterable[str], now: float) -> Decisions:
         """The gate opens, and only traffic makes orders. That is how a dead engine matters only if it is needed."""
         tracker, self._ranks = self.tracker, []
-        owners = [*arrivals, *(turn.context.owner for turn in (*tracker.held, *tracker.in_engine))]
+        context_ids = [*arrivals, *(turn.context.id for turn in (*tracker.held, *tracker.in_engine))]
         self._announcer.forget(arrivals)
-        hints = self._announcer.hints(dict.fromkeys(owners, IN_ENGINE_VALUE), now)
+        hints = self._announcer.hints(dict.fromkeys(context_ids, IN_ENGINE_VALUE), now)
         return Decisions([Admission(turn, "open") for turn in tracker.held], hints=hints)

@@ -141,8 +141,8 @@ class Context:
     """One conversation of a program's, each turn of which extends the last. It is what has KV, and what is ranked."""
 
     program: Program = field(repr=False)
-    owner: str
-    """Its name in the engine."""
+    id: str
+    """All that the engine knows it by. The first of a program has the program's own id."""
     idle_since: float
     tokens: int = 0
     prompt: Prompt | None = None

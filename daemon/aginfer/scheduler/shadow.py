@@ -91,7 +91,7 @@ class ShadowCache:
         hbm_tokens, dram_tokens = (math.ceil(self.scale * tokens / size.dp_ranks) for tokens in size[:2])
         turns = [turn for turn in self._tracker.in_engine if is_here(turn.context)]
         running = {turn.context: turn.prompt_tokens for turn in turns}
-        units = [Unit(each.owner, None, tokens, ("hbm",), (each.owner,), True) for each, tokens in running.items()]
+        units = [Unit(each.id, None, tokens, ("hbm",), (each.id,), True) for each, tokens in running.items()]
         depth = locked_tokens = sum(running.values())
         unowned: Counter[Tier] = Counter()
         for context, entry in reversed(list(self._entries.items())):
@@ -102,10 +102,10 @@ class ShadowCache:
             entry.depth = depth = depth + entry.tokens
             if depth > _MOST_SCALE * size.tokens / size.dp_ranks:
                 del self._entries[context]
-            if self._tracker.contexts.get(context.owner) is not context:
+            if self._tracker.contexts.get(context.id) is not context:
                 unowned[tier] += tokens
             elif tokens:
-                units.append(Unit(context.owner, None, tokens, (tier,), (context.owner,), False))
+                units.append(Unit(context.id, None, tokens, (tier,), (context.id,), False))
 
         in_hbm, in_dram = min(depth, hbm_tokens), max(0, min(depth - hbm_tokens, dram_tokens))
         tiers: dict[Tier, TierUsage] = {

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Hashable, Iterator, Mapping
 
-from aginfer.protocol import SIDE_MARK, program_of_owner
+from aginfer.protocol import SIDE_MARK, program_of_context
 from aginfer.scheduler import contexts
 from aginfer.scheduler.programs import PLAIN_TERMS, Context, Outcome, Program, Prompt, Terms, Turn
 from aginfer.scheduler.returns import ReturnTimes
@@ -76,7 +76,7 @@ class Tracker:
         self._open_programs = 0
         self.programs: dict[str, Program] = {}
         self.contexts: dict[str, Context] = {}
-        """By owner. In both, the least recently active come first."""
+        """By id. In both, the least recently active come first."""
         self.held: dict[Turn, None] = {}
         self.in_engine: dict[Turn, None] = {}
         """In order of arrival, and of admission."""
@@ -94,7 +94,7 @@ class Tracker:
         scale = 1.0 if prompt.exact else program.token_scale or self._token_scale
         tokens = round(prompt.tokens * scale)
         context, repeated = contexts.continued(program, prompt, scale)
-        context = context or self._add_context(program, self._side_owner(program), now)
+        context = context or self._add_context(program, self._side_id(program), now)
         if context.pause is not None:
             self.returns.observe(context.pause, now - context.idle_since, returned=True)
         turn = Turn(context, prompt, now, tokens, min(repeated, tokens), terms, marks=prompt.marks())
@@ -121,7 +121,7 @@ class Tracker:
         self.in_engine.pop(turn, None)
         program.idle_since = context.idle_since = now
         self.programs[program.id] = self.programs.pop(program.id)
-        self.contexts[context.owner] = self.contexts.pop(context.owner)
+        self.contexts[context.id] = self.contexts.pop(context.id)
         if outcome is not None:
             self._learn(turn, outcome, now)
         elif turn.admitted_at is None:
@@ -158,7 +158,7 @@ class Tracker:
         return self.returns.hit_rate_per_s(context.pause, now - context.idle_since) * context.reuse
 
     def take_ended(self) -> list[str]:
-        """The owners that the engine should release."""
+        """The ids of the contexts that the engine should release."""
         ended, self._newly_ended = list(self._newly_ended), {}
         return ended
 
@@ -176,15 +176,15 @@ class Tracker:
         self.returns.refit((c.pause, now - c.idle_since) for c in paused if c.pause is not None)
 
     def reconcile(self, owned_tokens: Mapping[str, int], now: float) -> None:
-        """Adopt the owners that only the engine knows, as after a restart, and repeat the ends that it missed."""
-        for owner in [owner for owner in owned_tokens if owner not in self.contexts]:
-            program_id = program_of_owner(owner)
-            if owner in self._ended_at:
-                if now - self._ended_at[owner] > _END_REPEAT_S:
-                    self._bury(owner, now)
+        """Adopt the contexts that only the engine knows, as after a restart, and repeat the ends that it missed."""
+        for context_id in [context_id for context_id in owned_tokens if context_id not in self.contexts]:
+            program_id = program_of_context(context_id)
+            if context_id in self._ended_at:
+                if now - self._ended_at[context_id] > _END_REPEAT_S:
+                    self._bury(context_id, now)
             elif program_id in self.programs or len(self.programs) < self._max_programs:
                 program = self.programs.setdefault(program_id, Program(program_id, now, number=next(self._numbers)))
-                self._add_context(program, owner, now).tokens = owned_tokens[owner]
+                self._add_context(program, context_id, now).tokens = owned_tokens[context_id]
                 program.contexts.sort(key=lambda context: -context.tokens)
         while self._ended_at and now - next(iter(self._ended_at.values())) > _TOMBSTONE_S:
             del self._ended_at[next(iter(self._ended_at))]
@@ -215,29 +215,29 @@ class Tracker:
         self._add_context(program, program_id, now)
         return program
 
-    def _side_owner(self, program: Program) -> str:
+    def _side_id(self, program: Program) -> str:
         self._sides += 1
-        owner = f"{program.id}{SIDE_MARK}{self._sides}"
-        return self._side_owner(program) if owner in self.contexts else owner
+        context_id = f"{program.id}{SIDE_MARK}{self._sides}"
+        return self._side_id(program) if context_id in self.contexts else context_id
 
-    def _add_context(self, program: Program, owner: str, now: float) -> Context:
-        self._ended_at.pop(owner, None)
-        self._newly_ended.pop(owner, None)
-        context = self.contexts[owner] = Context(program, owner, now)
+    def _add_context(self, program: Program, context_id: str, now: float) -> Context:
+        self._ended_at.pop(context_id, None)
+        self._newly_ended.pop(context_id, None)
+        context = self.contexts[context_id] = Context(program, context_id, now)
         program.contexts.append(context)
         return context
 
     def _end_context(self, context: Context, now: float) -> None:
         if context.pause is not None:
             self.returns.observe(context.pause, now - context.idle_since, returned=False)
-        del self.contexts[context.owner]
+        del self.contexts[context.id]
         self.prefixes.remove(context)
-        self._bury(context.owner, now)
+        self._bury(context.id, now)
 
-    def _bury(self, owner: str, now: float) -> None:
-        self._ended_at.pop(owner, None)
-        self._ended_at[owner] = now
-        self._newly_ended[owner] = None
+    def _bury(self, context_id: str, now: float) -> None:
+        self._ended_at.pop(context_id, None)
+        self._ended_at[context_id] = now
+        self._newly_ended[context_id] = None
         if len(self._ended_at) > self._max_programs:
             del self._ended_at[next(iter(self._ended_at))]
 

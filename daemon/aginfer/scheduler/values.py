@@ -29,7 +29,7 @@ def value_contexts(gate: Gate, costs: CostModel, shares: Shares) -> dict[Context
 
     values = {context: value(context, rate) for context, rate in snapshot.return_rates.items()}
     for turn in gate.line:
-        if turn.context.owner in snapshot.view.owned_tokens:
+        if turn.context.id in snapshot.view.owned_tokens:
             values[turn.context] = value(turn.context, 1 / (_LINE_HORIZONS * snapshot.horizon_s))
     for turn in (*gate.warm, *gate.reading):
         values[turn.context] = NEXT_VALUE * (2 - 1 / cost(turn.prompt_tokens))
@@ -56,30 +56,30 @@ class Announcer:
         if max_stamp > self._stamp:
             self.start_over(max_stamp, self._paused_at)
 
-    def forget(self, programs: Iterable[str]) -> None:
-        for program in programs:
-            self._hinted.pop(program, None)
+    def forget(self, context_ids: Iterable[str]) -> None:
+        for context_id in context_ids:
+            self._hinted.pop(context_id, None)
 
     def hints(self, values: Mapping[str, float], now: float) -> list[Hint]:
         self._stamp += 1
         hints, hinted = [], {}
-        for program, value in values.items():
-            said = self._hinted.get(program)
+        for context_id, value in values.items():
+            said = self._hinted.get(context_id)
             if said is None or now - said[1] > _RENEW_S or abs(value - said[0]) > _TOLERANCE * said[0]:
-                hints.append(Hint(program, value, self._stamp, HINT_TTL_S))
+                hints.append(Hint(context_id, value, self._stamp, HINT_TTL_S))
                 said = value, now
-            hinted[program] = said
+            hinted[context_id] = said
         self._hinted = hinted
         return hints
 
     def marks(self, paused: Iterable[str], ended: Iterable[str], now: float) -> list[Mark]:
         marks, paused_at = [], {}
-        for program in paused:
-            said_at = self._paused_at.pop(program, float("-inf"))
+        for context_id in paused:
+            said_at = self._paused_at.pop(context_id, float("-inf"))
             if now - said_at > _RENEW_S:
-                marks.append(Mark(program, "paused"))
+                marks.append(Mark(context_id, "paused"))
                 said_at = now
-            paused_at[program] = said_at
-        marks += [Mark(program, "active") for program in self._paused_at]
+            paused_at[context_id] = said_at
+        marks += [Mark(context_id, "active") for context_id in self._paused_at]
         self._paused_at = paused_at
-        return marks + [Mark(program, "ended") for program in ended]
+        return marks + [Mark(context_id, "ended") for context_id in ended]

@@ -23,7 +23,7 @@ def memory_tokens(rank: RankState) -> int:
 
 
 def unowned_tokens(rank: RankState) -> int:
-    """The memory that is free, or holds KV of no program's."""
+    """The memory that is free, or holds KV of no context's."""
     return memory_tokens(rank) - rank.tiers["hbm"].live_tokens - rank.tiers["dram"].live_tokens
 
 
@@ -34,7 +34,7 @@ class EngineView:
         self.read_at = read_at
         self.owned_tokens: dict[str, int] = defaultdict(int)
         self.dp_ranks: dict[str, int] = {}
-        """Where each owner has the most."""
+        """Where each context has the most."""
         self.being_read: set[str] = set()
         self._cached_tokens: dict[str, int] = defaultdict(int)
         self.unwritten_tokens: dict[str, int] = defaultdict(int)
@@ -45,18 +45,18 @@ class EngineView:
             for unit in rank.units:
                 cached = unit.tokens if in_memory(unit) else 0
                 if unit.locked and not cached:
-                    self.being_read.update(unit.programs)
-                if cached and len(unit.programs) > 1:
+                    self.being_read.update(unit.contexts)
+                if cached and len(unit.contexts) > 1:
                     self._shared.append(unit)
                 unwritten = 0 if "disk" in unit.tiers else cached
-                for owner in unit.programs:
-                    here[owner] += unit.tokens
-                    self._cached_tokens[owner] += cached
-                    self.unwritten_tokens[owner] += unwritten
-            for owner, tokens in here.items():
-                self.owned_tokens[owner] += tokens
-                if tokens > most_tokens.get(owner, -1):
-                    most_tokens[owner], self.dp_ranks[owner] = tokens, index
+                for context_id in unit.contexts:
+                    here[context_id] += unit.tokens
+                    self._cached_tokens[context_id] += cached
+                    self.unwritten_tokens[context_id] += unwritten
+            for context_id, tokens in here.items():
+                self.owned_tokens[context_id] += tokens
+                if tokens > most_tokens.get(context_id, -1):
+                    most_tokens[context_id], self.dp_ranks[context_id] = tokens, index
 
     @property
     def disk_fault(self) -> str | None:
@@ -64,18 +64,18 @@ class EngineView:
 
     def cached_tokens(self, context: Context) -> int:
         """How much of it is in HBM or DRAM. A turn served since the reading is taken to be there whole."""
-        return context.tokens if context.served_at >= self.read_at else self._cached_tokens.get(context.owner, 0)
+        return context.tokens if context.served_at >= self.read_at else self._cached_tokens.get(context.id, 0)
 
     def kept_tokens(self, context: Context) -> int:
         """How much of it is in any tier."""
-        return context.tokens if context.served_at >= self.read_at else self.owned_tokens.get(context.owner, 0)
+        return context.tokens if context.served_at >= self.read_at else self.owned_tokens.get(context.id, 0)
 
     def footprints(self, contexts: Iterable[Context]) -> dict[Context, float]:
         """The memory that each holds, or soon will. A prefix that several of them share is divided among them."""
-        by_owner = {context.owner: context for context in contexts}
-        tokens: dict[Context, float] = {context: self._peak_tokens(context) for context in by_owner.values()}
+        by_id = {context.id: context for context in contexts}
+        tokens: dict[Context, float] = {context: self._peak_tokens(context) for context in by_id.values()}
         for unit in self._shared:
-            sharers = [by_owner[owner] for owner in unit.programs if owner in by_owner]
+            sharers = [by_id[context_id] for context_id in unit.contexts if context_id in by_id]
             for context in sharers:
                 tokens[context] = max(0.0, tokens[context] - unit.tokens + unit.tokens / len(sharers))
         return tokens

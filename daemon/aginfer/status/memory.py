@@ -82,12 +82,12 @@ def engine_output_tokens(view: EngineView | None) -> int | None:
 
 def places(view: EngineView, programs: Iterable[Program]) -> dict[str, Counter[Tier]]:
     """By id. A token with several copies counts in the fastest tier, which is where a turn would read it."""
-    ids = {program.main.owner: program.id for program in programs}
-    owners = set(ids)
+    ids = {program.main.id: program.id for program in programs}
+    context_ids = set(ids)
     found: dict[str, Counter[Tier]] = {program_id: Counter() for program_id in ids.values()}
     for rank in view.state.ranks:
         for unit in rank.units:
-            if not owners.isdisjoint(unit.programs) and unit.tiers:
-                for owner in owners.intersection(unit.programs):
-                    found[ids[owner]][min(unit.tiers, key=_FASTEST_FIRST.index)] += unit.tokens
+            if not context_ids.isdisjoint(unit.contexts) and unit.tiers:
+                for context_id in context_ids.intersection(unit.contexts):
+                    found[ids[context_id]][min(unit.tiers, key=_FASTEST_FIRST.index)] += unit.tokens
     return found

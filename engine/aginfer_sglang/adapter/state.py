@@ -18,7 +18,7 @@ def rank_state(scheduler: Any, *, with_units: bool) -> RankState:
     cache: OwnedCache = scheduler.tree_cache
     usage, units = describe(cache.ledger, cache.tiers, with_units=with_units)
     if envs.SGLANG_ENABLE_TREE_CACHE_SANITY_CHECK.get():
-        check_ranks_agree(cache, usage["hbm"], [(unit.hash, unit.tokens, unit.tiers, unit.programs) for unit in units])
+        check_ranks_agree(cache, usage["hbm"], [(unit.hash, unit.tokens, unit.tiers, unit.contexts) for unit in units])
     running = sum(not request.finished() for request in scheduler.running_reqs)
     queued = len(scheduler.waiting_queue) + len(scheduler.chunked_reqs)
     queued += sum(not request.finished() for request in scheduler.prefill_launched_reqs)

@@ -70,7 +70,7 @@ class RankAgent:
                 self._rerank(self._book.put_marks(marks, now))
                 for mark in marks:
                     if mark.state == "ended":
-                        self._cache.ledger.release(mark.pid)
+                        self._cache.ledger.release(mark.context)
             case PutThresholds(thresholds, unless_set):
                 self._thresholds = self._thresholds if unless_set and self._thresholds else thresholds
             case Migrate():

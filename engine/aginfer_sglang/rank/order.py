@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from aginfer.rules import UNHINTED, Standing, Worth, worth
+from aginfer.rules import UNHINTED, Priority, Worth, worth
 from aginfer_sglang.rank.nodes import Node
 
 
 class HintedOrder:
     def __init__(self) -> None:
         self._queued: set[str | None] = set()
-        self.priorities: dict[str, Standing] = {}
+        self.priorities: dict[str, Priority] = {}
         self.queued_contexts: Callable[[], set[str | None]] = set
 
     def begin_walk(self) -> None:

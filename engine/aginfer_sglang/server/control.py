@@ -14,7 +14,7 @@ from aginfer.protocol import (
     Skipped,
     Support,
     Thresholds,
-    program_of_owner,
+    program_of_context,
 )
 from aginfer_sglang.messages import Command, Migrate, PutHints, PutMarks, PutThresholds, RankReport, Report
 from aginfer_sglang.server.notifier import Notifier
@@ -53,7 +53,7 @@ class Control:
     def rank_of(self, context: str) -> int | None:
         """For a request that names no rank, as in observe mode. Its program stays on one, where its KV is."""
         ranks = self._link.ranks
-        return zlib.crc32(program_of_owner(context).encode()) % ranks if ranks > 1 else None
+        return zlib.crc32(program_of_context(context).encode()) % ranks if ranks > 1 else None
 
     async def watch(self) -> None:
         """Have hints expire and crossings told, whether or not a daemon is asking."""

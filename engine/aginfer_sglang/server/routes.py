@@ -35,7 +35,7 @@ def routes(control: Control, token: str) -> list[Route]:
         route("GET", "state", lambda _: control.state()),
         route("POST", "migrate", control.migrate, MigrateRequest),
         route("PUT", "hints", lambda body: control.put_hints(body.hints), HintsRequest),
-        route("PUT", "program_paused", lambda body: control.put_marks(body.programs), MarksRequest),
+        route("PUT", "program_paused", lambda body: control.put_marks(body.marks), MarksRequest),
         route("GET", "thresholds", lambda _: control.thresholds()),
         route("PUT", "thresholds", control.put_thresholds, Thresholds),
     ]

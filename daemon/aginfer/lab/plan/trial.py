@@ -142,7 +142,7 @@ def _warm(engine: Engine, workload: Workload) -> None:
     for slot in workload.slots():
         instance = next(slot.instances)
         turn = next(instance.turns())
-        tip = cache.tree.reach(BlockPrompt(turn.blocks, instance.block_tokens, turn.prompt_tokens), instance.id)
+        tip = cache.tree.insert(BlockPrompt(turn.blocks, instance.block_tokens, turn.prompt_tokens), instance.id)
         engine.plugin.claim(instance.id, tip)
         cache.lock(tip, 0)
         cache.fill(tip, tip.end)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 from aginfer.lab.simulator.tree import Node, Tree
-from aginfer.rules import UNHINTED, Standing, Worth, worth, writes_behind
+from aginfer.rules import UNHINTED, Priority, Worth, worth, writes_behind
 
 _PIECE_TOKENS = 1024
 """SGLang evicts whole nodes, and makes one for each turn or chunk. This stands in for their size."""
@@ -16,8 +16,8 @@ class Cache:
         self.dram_tokens = dram_tokens
         self._write_back = write_back
         self.tree = Tree()
-        self.standings: dict[str, Standing] = {}
-        self.queued_programs: set[str] = set()
+        self.priorities: dict[str, Priority] = {}
+        self.queued_contexts: set[str] = set()
         self.used_hbm_tokens = 0
         self.used_dram_tokens = 0
         self.locked_tokens = 0
@@ -113,8 +113,8 @@ class Cache:
     def _would_displace_better(self, node: Node, tokens: int) -> bool:
         """The plugin does not write unowned KV back into a DRAM that is full of hinted KV."""
         return (
-            bool(self.standings)
-            and not node.owners
+            bool(self.priorities)
+            and not node.contexts
             and not node.doubled
             and self.used_dram_tokens + tokens > self.dram_tokens
             and self.dram_room_tokens < tokens
@@ -127,7 +127,7 @@ class Cache:
             self._note_backup(node, node.in_hbm)
 
     def _note_backup(self, node: Node, tokens: int) -> None:
-        if self.on_backup and not any(map(self.is_valued, node.owners)):
+        if self.on_backup and not any(map(self.is_valued, node.contexts)):
             self.on_backup(node, tokens)
 
     def write_behind(self, tip: Node) -> int:
@@ -148,7 +148,7 @@ class Cache:
     @property
     def dram_room_tokens(self) -> int:
         """What is free, unowned or a second copy that no load is reading."""
-        spare = sum(node.doubled + (0 if node.owners else node.cached - node.in_hbm) for node in self.tree.nodes)
+        spare = sum(node.doubled + (0 if node.contexts else node.cached - node.in_hbm) for node in self.tree.nodes)
         return self.dram_tokens - self.used_dram_tokens + spare - self.loading.total()
 
     def clear_dram(self, tokens: int) -> bool:
@@ -180,15 +180,15 @@ class Cache:
         self.used_dram_tokens += node.cached - node.in_hbm + node.doubled
 
     def _in_order(self, nodes: Iterable[Node]) -> list[Node]:
-        """A node has all its children's owners and was used no earlier, so this order is leaf first."""
-        if not self.standings:
+        """A node has all its children's contexts and was used no earlier, so this order is leaf first."""
+        if not self.priorities:
             return sorted(nodes, key=lambda node: (node.used_at, -node.start))
         return sorted(
-            nodes, key=lambda node: (max(map(self._worth, node.owners), default=UNHINTED), node.used_at, -node.start)
+            nodes, key=lambda node: (max(map(self._worth, node.contexts), default=UNHINTED), node.used_at, -node.start)
         )
 
-    def is_valued(self, program: str) -> bool:
-        return self._worth(program)[1] > 0
+    def is_valued(self, context: str) -> bool:
+        return self._worth(context)[1] > 0
 
-    def _worth(self, program: str) -> Worth:
-        return worth(self.standings.get(program), is_queued=program in self.queued_programs)
+    def _worth(self, context: str) -> Worth:
+        return worth(self.priorities.get(context), is_queued=context in self.queued_contexts)

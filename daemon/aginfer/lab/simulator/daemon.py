@@ -36,7 +36,7 @@ class Daemon(Front):
         self._turns[request] = turn = loop.tracker.arrive(
             request.program, request.prompt, self._clock.now, request.terms
         )
-        turn.program.parent, request.owner = request.parent, turn.context.owner
+        turn.program.parent, request.context = request.parent, turn.context.id
         turn.max_output_tokens = request.record.output_tokens
         if request.is_streamed:
             request.on_first_token = partial(loop.first_token, turn)

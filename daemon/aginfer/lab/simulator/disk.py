@@ -42,7 +42,7 @@ class Disk:
 
     def back_up(self, node: Node, tokens: int) -> None:
         """A write that nobody ordered."""
-        if not (self._allowance and self._cache.standings) and self._spend(max(0, tokens - node.stored)):
+        if not (self._allowance and self._cache.priorities) and self._spend(max(0, tokens - node.stored)):
             self._store(node, tokens)
 
     def _spend(self, tokens: int) -> bool:
@@ -75,11 +75,11 @@ class Disk:
             self._transfer(node, tokens * self._hardware.disk_write_token_s, finish)
 
     def offer_up(self, tip: Node) -> None:
-        """On a tight disk, make what the path's owner has to itself the first to be evicted."""
+        """On a tight disk, make what the path's context has to itself the first to be evicted."""
         if not is_disk_tight(self.capacity_tokens, self._hardware.hbm_tokens + self._hardware.dram_tokens):
             return
         for node in tip.lineage():
-            if len(node.owners) == 1:
+            if len(node.contexts) == 1:
                 node.stored_at = 0
 
     def readable_tokens(self, tip: Node) -> int:

@@ -97,10 +97,10 @@ class Engine:
 
     @property
     def _is_paced(self) -> bool:
-        return self._flags.paced and bool(self.cache.standings)
+        return self._flags.paced and bool(self.cache.priorities)
 
     def _enqueue(self, request: Request) -> None:
-        tip = self.cache.tree.reach(request.prompt, request.owner)
+        tip = self.cache.tree.insert(request.prompt, request.context)
         tip.add_requests(1)
         private_tokens = request.prompt.tokens - tip.end + request.record.output_tokens
         job = _Job(request, tip, self._prefilled_tokens, private_tokens)
@@ -108,8 +108,8 @@ class Engine:
             self._queue.append(job)
 
     def _wait_for_disk(self, job: _Job) -> bool:
-        # The daemon knows what a program that it values has on disk, and has chosen not to read it.
-        if self.cache.is_valued(job.request.owner) and self.plugin.has_tip_on_disk(job.request.owner):
+        # The daemon knows what a context that it values has on disk, and has chosen not to read it.
+        if self.cache.is_valued(job.request.context) and self.plugin.has_tip_on_disk(job.request.context):
             return False
         job.reads += 1
         rejoin = partial(self.between_steps, partial(self._queue.append, job))
@@ -190,10 +190,10 @@ class Engine:
 
     def _start(self, job: _Job) -> int:
         cache, record = self.cache, job.request.record
-        if cache.standings:
-            cache.queued_programs = {queued.request.owner for queued in self._queue}
+        if cache.priorities:
+            cache.queued_contexts = {queued.request.context for queued in self._queue}
         record.cached_tokens = record.prompt_tokens - job.prefill_tokens
-        self.plugin.claim(job.request.owner, job.tip)
+        self.plugin.claim(job.request.context, job.tip)
         cache.lock(job.tip, job.private_tokens)
         return cache.fill(job.tip, record.cached_tokens)
 
@@ -272,7 +272,7 @@ class Engine:
             self._running.remove(job)
             self.cache.unlock(job.tip, job.private_tokens)
             job.tip.add_requests(-1)
-            if self._is_paced and self.cache.is_valued(job.request.owner):
+            if self._is_paced and self.cache.is_valued(job.request.context):
                 self.disk.offer_up(job.tip)
                 copy_s = self.cache.write_behind(job.tip) * self._hardware.copy_token_s
                 self._copied_at = max(self._copied_at, self._clock.now) + copy_s

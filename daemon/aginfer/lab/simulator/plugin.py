@@ -1,4 +1,4 @@
-"""What the plugin adds to the engine: owners, the state report, hints and migrations."""
+"""What the plugin adds to the engine: claims, the state report, hints and migrations."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -23,41 +23,41 @@ class Plugin:
         self._units: dict[str, tuple[Node, int]] = {}
         self._book = HintBook()
 
-    def claim(self, program: str, tip: Node) -> None:
-        self.release(program)
-        self._tips[program] = tip
+    def claim(self, context: str, tip: Node) -> None:
+        self.release(context)
+        self._tips[context] = tip
         for node in tip.lineage():
-            node.owners += (program,)
+            node.contexts += (context,)
 
-    def release(self, program: str) -> None:
-        if tip := self._tips.pop(program, None):
+    def release(self, context: str) -> None:
+        if tip := self._tips.pop(context, None):
             for node in tip.lineage():
-                node.owners = tuple(owner for owner in node.owners if owner != program)
+                node.contexts = tuple(other for other in node.contexts if other != context)
 
-    def has_tip_on_disk(self, program: str) -> bool:
-        tip = self._tips.get(program)
+    def has_tip_on_disk(self, context: str) -> bool:
+        tip = self._tips.get(context)
         return tip is not None and any(node.stored > node.cached for node in tip.lineage())
 
     def sweep(self) -> None:
         """Claims shrink to what is still cached, and empty nodes go."""
-        for program, tip in list(self._tips.items()):
+        for context, tip in list(self._tips.items()):
             if not tip.kept and not tip.requests:
                 if last := next((node for node in tip.lineage() if node.kept), None):
-                    self.claim(program, last)
+                    self.claim(context, last)
                 else:
-                    self.release(program)
+                    self.release(context)
         tree = self._cache.tree
         for node in [node for node in tree.nodes if not node.kept or len(node.children) == 1]:
             tree.tidy(node)
 
     def put_hints(self, hints: list[Hint]) -> None:
-        self._book.update(self._cache.standings, self._book.put_hints(hints, self._clock.now))
+        self._book.update(self._cache.priorities, self._book.put_hints(hints, self._clock.now))
 
     def put_marks(self, marks: list[Mark]) -> None:
-        self._book.update(self._cache.standings, self._book.put_marks(marks, self._clock.now))
+        self._book.update(self._cache.priorities, self._book.put_marks(marks, self._clock.now))
         for mark in marks:
             if mark.state == "ended":
-                self.release(mark.pid)
+                self.release(mark.context)
 
     def migrate(self, migrations: Iterable[Migration]) -> None:
         """Its copies run beside the forward stream."""
@@ -80,13 +80,13 @@ class Plugin:
                 disk.read(node, lambda: None)
 
     def _demote(self, node: Node, end: int, tokens: int) -> None:
-        is_leaf = not any(child.in_hbm and child.owners for child in node.children.values())
+        is_leaf = not any(child.in_hbm and child.contexts for child in node.children.values())
         if end == node.in_hbm and is_leaf and tokens <= self._cache.dram_room_tokens:
             self._drop_unowned_below(node)
             self._cache.demote(node, tokens)
 
     def _leave_memory(self, node: Node, keep: int, *, must_be_stored: bool = True) -> None:
-        is_leaf = not any(child.cached and child.owners for child in node.children.values())
+        is_leaf = not any(child.cached and child.contexts for child in node.children.values())
         is_wanted = node.requests > sum(node in other.lineage() for other in self._disk.busy)
         if is_leaf and not is_wanted and node.in_hbm <= keep and (node.stored >= node.cached or not must_be_stored):
             self._cache.drop(node, keep)
@@ -99,12 +99,12 @@ class Plugin:
     def state(self, running: int, queued: int) -> EngineState:
         cache, disk, units = self._cache, self._disk, []
         book = self._book
-        book.update(cache.standings, book.expire(self._clock.now))
+        book.update(cache.priorities, book.expire(self._clock.now))
         self._units = {}
         unowned_hbm = unowned_dram = 0
         pending: list[tuple[Node, str | None]] = [(node, None) for node in cache.tree.root.children.values()]
         for node, parent in pending:
-            if not node.owners:
+            if not node.contexts:
                 unowned_hbm += node.in_hbm
                 unowned_dram += node.cached - node.in_hbm + node.doubled
             else:
@@ -112,7 +112,7 @@ class Plugin:
                 busy = node.locks > 0 or node in disk.busy
                 for end in sorted({node.doubled, node.in_hbm, node.cached, node.stored} - {0}):
                     name = _name(node, end)
-                    units.append(Unit(name, parent, end - start, _tiers_at(node, end), node.owners, busy))
+                    units.append(Unit(name, parent, end - start, _tiers_at(node, end), node.contexts, busy))
                     self._units[name], parent, start = (node, end), name, end
             for child in node.children.values():
                 if child.kept:
@@ -122,7 +122,7 @@ class Plugin:
             "dram": TierUsage(cache.dram_tokens, cache.used_dram_tokens, 0, unowned_dram),
         }
         if disk.capacity_tokens:
-            unowned_disk = sum(node.stored for node in cache.tree.nodes if not node.owners)
+            unowned_disk = sum(node.stored for node in cache.tree.nodes if not node.contexts)
             usage["disk"] = TierUsage(disk.capacity_tokens, disk.used_tokens, 0, unowned_disk)
         rank = RankState(0, running, queued, usage, units)
         rank.disk_read_token_s, rank.disk_write_token_s = disk.paces_s

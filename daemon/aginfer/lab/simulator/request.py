@@ -71,11 +71,11 @@ class Request:
     terms: Terms = PLAIN_TERMS
     is_streamed: bool = True
     has_left: bool = False
-    owner: str = ""
-    """The engine's name for its context."""
+    context: str = ""
+    """Its id. With no daemon to tell contexts apart, each program has one."""
 
     def __post_init__(self) -> None:
-        self.owner = self.program
+        self.context = self.program
 
     @property
     def program(self) -> str:

@@ -29,7 +29,7 @@ class Node:
     requests: int = 0
     """Those whose path includes it: in the engine, queued or not, and to the disk."""
     locks: int = 0
-    owners: tuple[str, ...] = ()
+    contexts: tuple[str, ...] = ()
     children: dict[int, Node] = field(default_factory=dict)
 
     @property
@@ -62,7 +62,7 @@ class Tree:
         self.root = Node(next(self._ids))
         self.nodes: dict[Node, None] = {}
 
-    def reach(self, prompt: BlockPrompt, program: str) -> Node:
+    def insert(self, prompt: BlockPrompt, context: str) -> Node:
         """The last node of the prompt's path, which is made if need be. Splits and merges keep its identity."""
         node, end = self.root, prompt.reusable_tokens
         while node.end < end:
@@ -70,7 +70,7 @@ class Tree:
             if child is not None and child.prompt is not None:
                 shared = min(prompt.repeats(child.prompt), end)
                 node = self._split(child, shared) if shared < child.end else child
-            elif node.parent and not node.children and not node.requests and node.owners in ((), (program,)):
+            elif node.parent and not node.children and not node.requests and node.contexts in ((), (context,)):
                 node.prompt, node.end = prompt, end
             else:
                 node = self._add(Node(next(self._ids), node, prompt, node.end, end))
@@ -84,13 +84,13 @@ class Tree:
         """Drop the node and its ancestors while nothing needs them, then undo a split that has lost its reason."""
         if node not in self.nodes:
             return
-        while node.parent and not (node.kept or node.requests or node.children or node.owners):
+        while node.parent and not (node.kept or node.requests or node.children or node.contexts):
             del node.parent.children[node.key], self.nodes[node]
             node = node.parent
         if node.parent and len(node.children) == 1:
             [child] = node.children.values()
             has_gap = child.stored and node.stored < node.end - node.start
-            if (child.requests, child.owners) == (node.requests, node.owners) and not has_gap:
+            if (child.requests, child.contexts) == (node.requests, node.contexts) and not has_gap:
                 child.parent, child.start, child.used_at = node.parent, node.start, node.used_at
                 child.cached += node.cached
                 child.in_hbm += node.in_hbm
@@ -109,7 +109,7 @@ class Tree:
     def _split(self, lower: Node, at: int) -> Node:
         size = at - lower.start
         upper = Node(next(self._ids), lower.parent, lower.prompt, lower.start, at)
-        upper.used_at, upper.stored_at, upper.owners = lower.used_at, lower.stored_at, lower.owners
+        upper.used_at, upper.stored_at, upper.contexts = lower.used_at, lower.stored_at, lower.contexts
         upper.requests, upper.locks = lower.requests, lower.locks
         upper.cached, lower.cached = _divide(lower.cached, size)
         upper.in_hbm, lower.in_hbm = _divide(lower.in_hbm, size)
