@@ -213,10 +213,7 @@ class CostModel:
         self._reports_hits |= bool(outcome.cached_tokens)
         if self._is_timed or turn.admitted_at is None:
             return
-        tokens, cached_tokens = outcome.prompt_tokens or turn.prompt_tokens, outcome.cached_tokens
-        # An engine that has never reported a hit may only have been told not to.
-        if cached_tokens is None or not self._reports_hits:
-            cached_tokens = turn.cached_tokens
+        tokens, cached_tokens = outcome.prompt_tokens or turn.prompt_tokens, self.found_tokens(turn, outcome)
         terms, seconds = prefill_terms(cached_tokens, tokens), now - turn.admitted_at
         if tokens - cached_tokens < max(_LEAST_TOKENS, cached_tokens):
             if outcome.output_tokens:
@@ -228,6 +225,11 @@ class CostModel:
             self._replies.add_miss(terms, seconds, outcome.output_tokens - 1)
         self._replies.add_elapsed(terms, turn.admitted_at, now)
         self._token_s, self._square_s, self._base_s = self._replies.weights(self._dp_ranks)
+
+    def found_tokens(self, turn: Turn, outcome: Outcome | None) -> int:
+        """By its reply, or else as the gate expected. An engine that never reports a hit may have been told not to."""
+        reported = outcome.cached_tokens if outcome else None
+        return reported if reported is not None and (reported or self._reports_hits) else turn.cached_tokens
 
     def prefill_s(self, cached_tokens: int, tokens: int) -> float:
         """Without the fixed cost of a step, which a hit pays too."""

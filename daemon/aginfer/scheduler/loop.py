@@ -172,8 +172,6 @@ class ControlLoop:
         self._waiters.pop(turn, None)
         if outcome and not self.takes_orders:
             self.shadow.on_served(turn, outcome)
-        if outcome and turn.admitted_at is not None:
-            self.policy.costs.observe_turn(turn, outcome, now)
         admissions = self.policy.on_finish(turn, outcome, now)
         self.tracker.finish(turn, outcome, now)
         self._admit(admissions)

@@ -46,7 +46,6 @@ class Policy:
         """Empty while there is no view to act on."""
         self._rank_count = 1
         self._arrivals: set[str] = set()
-        self._reports_hits = False
 
     def decide(self, view: EngineView | None, now: float) -> Decisions:
         tracker, earlier, self._view = self.tracker, self._view, view
@@ -98,7 +97,9 @@ class Policy:
     def on_finish(self, turn: Turn, outcome: Outcome | None, now: float) -> list[Admission]:
         missed_s = 0.0
         if turn.admitted_at is not None:
-            found_tokens = self._found_tokens(turn, outcome)
+            if outcome:
+                self.costs.observe_turn(turn, outcome, now)
+            found_tokens = self.costs.found_tokens(turn, outcome)
             gpu_s = self.costs.prefill_s(found_tokens, turn.prompt_tokens)
             gpu_s += self.costs.hit_s(turn.prompt_tokens, outcome.output_tokens or 0) if outcome else 0.0
             self.shares.charge(turn.terms, min(gpu_s, now - turn.admitted_at))
@@ -142,12 +143,6 @@ class Policy:
 
     def _need(self, turn: Turn, rank: _Rank, snapshot: Snapshot) -> Need:
         return need_of(turn, snapshot, self.tracker, self.costs, rank.disk)
-
-    def _found_tokens(self, turn: Turn, outcome: Outcome | None) -> int:
-        """By its reply, or else as the gate expected. An engine that never reports a hit may have been told not to."""
-        reported = outcome.cached_tokens if outcome else None
-        self._reports_hits |= bool(reported)
-        return reported if self._reports_hits and reported is not None else turn.cached_tokens
 
     def _take(self, turn: Turn, now: float) -> list[Admission]:
         if len(self._ranks) > 1:
