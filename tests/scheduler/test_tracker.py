@@ -1,7 +1,10 @@
+import random
+from collections import Counter
+
 import pytest
 
 from aginfer.lab.simulator.request import BlockPrompt
-from aginfer.scheduler.programs import Outcome
+from aginfer.scheduler.programs import Outcome, Terms
 from aginfer.scheduler.tracker import TooManyPrograms, Tracker
 
 
@@ -9,8 +12,8 @@ def prompt(tokens, start=0, exact=True):
     return BlockPrompt((range(start, start + tokens),), 1, tokens, exact)
 
 
-def serve(tracker, name, sent, now=0.0, outcome=None):
-    turn = tracker.arrive(name, sent, now)
+def serve(tracker, name, sent, now=0.0, outcome=None, key=""):
+    turn = tracker.arrive(name, sent, now, Terms(key=key))
     tracker.admit(turn, 0, now)
     tracker.finish(turn, outcome or Outcome(), now)
     return turn.program
@@ -126,6 +129,50 @@ def test_the_longest_idle_makes_room_and_open_programs_never_do(tracker):
         tracker.arrive(name, prompt(5), 6)
     with pytest.raises(TooManyPrograms):
         tracker.arrive("e", prompt(5), 7)
+
+
+def test_one_keys_flood_ends_only_its_own_programs():
+    tracker = Tracker(idle_expiry_s=100, max_programs=10, target_wait_s=60)
+    tracker.reconcile({"adopted": 500}, 0)
+    agents = [serve(tracker, f"agent{number}", prompt(500), key="quiet").id for number in range(3)]
+    flood = [serve(tracker, f"flood{number}", prompt(500), number, key="loud").id for number in range(50)]
+    assert list(tracker.programs) == ["adopted", *agents, *flood[-6:]]
+    assert tracker.take_ended() == flood[:-6]
+
+
+def test_among_keys_with_one_program_each_the_longest_idle_goes(tracker):
+    for now, name in enumerate("abcade"):
+        serve(tracker, name, prompt(5), now, key=name)
+    assert tracker.take_ended() == ["b", "c"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_whoever_makes_room_is_the_longest_idle_of_a_key_with_the_most(seed):
+    draw, tracker = random.Random(seed), Tracker(idle_expiry_s=100, max_programs=8, target_wait_s=60)
+    idle, open_turns, ends = [], [], 0
+    for _ in range(1000):
+        key = draw.choice("aaabbc")
+        name = f"{key}{draw.randrange(12)}"
+        if name in idle:
+            idle.remove(name)
+            if draw.random() < 0.2:
+                tracker.end(name, 0)
+                continue
+        open_turns.append(tracker.arrive(name, prompt(5), 0, Terms(key=key)))
+        if len(open_turns) < 4:
+            continue
+        turn = open_turns.pop(draw.randrange(4))
+        tracker.finish(turn, Outcome(), 0)
+        if not turn.program.turns:
+            idle.append(turn.program.id)
+        ended, counts = [each for each in idle if each not in tracker.programs], Counter(each[0] for each in idle)
+        assert len(ended) == (len(idle) > 8)
+        for victim in ended:
+            assert counts[victim[0]] == max(counts.values())
+            assert victim == next(each for each in idle if each[0] == victim[0])
+            idle.remove(victim)
+            ends += 1
+    assert ends > 100
 
 
 @pytest.mark.parametrize("agents", [1, 3])

@@ -74,7 +74,7 @@ daemon_options = _together(
     option("--classes", _FILE, None, "A TOML file of traffic classes and their keys. SIGHUP reads it again."),
     option("--keepalive-after-s", _AMOUNT, 45.0, "A stream that waits this long gets keep-alives. 0 turns them off."),
     option("--drain-s", _AMOUNT, 20.0, "On SIGTERM, how long replies in flight may go on."),
-    option("--max-programs", _COUNT, 10000, "Past this, the longest-idle program is ended."),
+    option("--max-programs", _COUNT, 10000, "Past this, the longest-idle program of the key with the most is ended."),
     option("--max-held", _COUNT, 4096, "Past this many held requests, a cold one gets 429."),
     option("--max-held-mib", _COUNT, 2048, "The same, for the size of their bodies."),
     option("--max-upload-mib", _COUNT, 256, "Past this much of bodies still arriving, the largest gets 429."),

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Mapping
 
 from aginfer.protocol import SIDE_MARK, program_of_context
@@ -60,6 +61,51 @@ class _Places:
         return queued_at if turn.arrived_at <= until else turn.arrived_at
 
 
+class _IdlePrograms:
+    """The programs with no open turn, by API key. Everything here takes constant time."""
+
+    def __init__(self) -> None:
+        self._keys: dict[Program, str] = {}
+        self._by_key: dict[str, OrderedDict[Program, None]] = {}
+        """The longest idle come first, and no key has none."""
+        self._keys_by_count: list[OrderedDict[str, None]] = []
+        """At index n are the keys that have n + 1, in the order that they came to. The last is never empty."""
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def add(self, program: Program, key: str) -> None:
+        self._keys[program] = key
+        programs = self._by_key.setdefault(key, OrderedDict())
+        programs[program] = None
+        self._recount(key, len(programs) - 1, len(programs))
+
+    def discard(self, program: Program) -> None:
+        if (key := self._keys.pop(program, None)) is None:
+            return
+        programs = self._by_key[key]
+        del programs[program]
+        self._recount(key, len(programs) + 1, len(programs))
+        if not programs:
+            del self._by_key[key]
+
+    def next_to_end(self) -> Program:
+        """The longest idle of the key that has the most, so that one key's flood ends its own programs."""
+        key = next(iter(self._keys_by_count[-1]))
+        return next(iter(self._by_key[key]))
+
+    def _recount(self, key: str, before: int, after: int) -> None:
+        by_count = self._keys_by_count
+        if after > len(by_count):
+            by_count.append(OrderedDict())
+        if after:
+            by_count[after - 1][key] = None
+        if before:
+            del by_count[before - 1][key]
+        if not by_count[-1]:
+            by_count.pop()
+
+
 class Tracker:
     def __init__(self, idle_expiry_s: float, max_programs: int, target_wait_s: float) -> None:
         self._idle_expiry_s = idle_expiry_s
@@ -73,7 +119,7 @@ class Tracker:
         self._places = _Places(target_wait_s, max_programs)
         self._failed: dict[Program, None] = {}
         """The idle programs that have never been served."""
-        self._open_programs = 0
+        self._idle = _IdlePrograms()
         self.programs: dict[str, Program] = {}
         self.contexts: dict[str, Context] = {}
         """By id. In both, the least recently active come first."""
@@ -86,10 +132,10 @@ class Tracker:
 
     def arrive(self, program_id: str, prompt: Prompt, now: float, terms: Terms = PLAIN_TERMS) -> Turn:
         if (program := self.programs.get(program_id)) is None:
-            if self._open_programs >= self._max_programs:
+            if len(self.programs) - len(self._idle) >= self._max_programs:
                 raise TooManyPrograms
             program = self._add_program(program_id, now)
-        self._open_programs += not program.turns
+        self._idle.discard(program)
         self._failed.pop(program, None)
         scale = 1.0 if prompt.exact else program.token_scale or self._token_scale
         tokens = round(prompt.tokens * scale)
@@ -115,7 +161,8 @@ class Tracker:
         """Every turn must come here, once. With no outcome it failed, or its client left."""
         context, program = turn.context, turn.program
         program.turns.remove(turn)
-        self._open_programs -= not program.turns
+        if not program.turns:
+            self._idle.add(program, turn.terms.key)
         context.turns.remove(turn)
         self.held.pop(turn, None)
         self.in_engine.pop(turn, None)
@@ -141,6 +188,7 @@ class Tracker:
         program.ended = True
         if not program.turns:
             del self.programs[program_id]
+            self._idle.discard(program)
             self._failed.pop(program, None)
             for context in program.contexts:
                 self._end_context(context, now)
@@ -184,6 +232,9 @@ class Tracker:
                     self._bury(context_id, now)
             elif program_id in self.programs or len(self.programs) < self._max_programs:
                 program = self.programs.setdefault(program_id, Program(program_id, now, number=next(self._numbers)))
+                if not program.contexts:
+                    # Its key is not known until it returns.
+                    self._idle.add(program, PLAIN_TERMS.key)
                 self._add_context(program, context_id, now).tokens = owned_tokens[context_id]
                 program.contexts.sort(key=lambda context: -context.tokens)
         while self._ended_at and now - next(iter(self._ended_at.values())) > _TOMBSTONE_S:
@@ -201,9 +252,8 @@ class Tracker:
         """A program counts once it has been served, so that requests that fail never end another."""
         while self._failed and len(self.programs) > self._max_programs:
             self.end(next(iter(self._failed)).id, now)
-        if (excess := len(self.programs) - self._open_programs - self._max_programs) > 0:
-            for program in list(itertools.islice((each for each in self.programs.values() if not each.turns), excess)):
-                self.end(program.id, now)
+        while len(self._idle) > self._max_programs:
+            self.end(self._idle.next_to_end().id, now)
 
     def _end_sides(self, sides: list[Context], now: float) -> None:
         for side in sides:
