@@ -12,7 +12,6 @@ from aginfer_sglang.codec.kernels import TritonCodec  # noqa: E402
 from aginfer_sglang.codec.layout import Layout, Plane, Uncodable  # noqa: E402
 from aginfer_sglang.codec.reference import TorchCodec  # noqa: E402
 
-pytestmark = pytest.mark.slow
 ON_GPU, IS_INTERPRETED = torch.cuda.is_available(), bool(os.environ.get("TRITON_INTERPRET"))
 DEVICE = "cuda" if ON_GPU else "cpu"
 CODEC = TritonCodec if ON_GPU else TorchCodec
@@ -71,6 +70,7 @@ def test_what_cannot_be_coded_says_why(layout, cause):
         Layout(*layout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bits", "dtype"), CASES)
 @pytest.mark.parametrize("planes", [ATTENTION, LATENT])
 def test_no_number_moves_by_more_than_a_step_and_other_pages_not_at_all(bits, dtype, planes):
@@ -85,6 +85,7 @@ def test_no_number_moves_by_more_than_a_step_and_other_pages_not_at_all(bits, dt
         assert (errors <= 1.001 * (high - low) / (2**bits - 1)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bits", "dtype"), CASES)
 def test_a_hundred_round_trips_leave_a_page_as_one_does(bits, dtype):
     pools = Pools(bits, dtype, fill=uneven)
@@ -139,6 +140,7 @@ def test_the_kernels_write_the_same_pages_through_a_small_buffer(staged_pages, m
     assert pieces.host.equal(whole.host) and len(whole.host.unique(dim=0)) == 3 and whole.host.any(dim=1).all()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(ON_GPU or IS_INTERPRETED, reason="the tests above have run")
 def test_the_interpreter_runs_them():
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "test_the_kernels"]
