@@ -54,6 +54,8 @@ def measure(programs: int, case: str) -> dict[str, object]:
     tracker, state = populate(programs)
     worst = case == "worst"
     policy, times_ms = Policy(PolicySettings(max_wait_s=0.0 if worst else None), tracker), []
+    # With no costs known every prefill is free, and nobody would stay held.
+    policy.costs.observe(state.ranks[0])
     for number in range(1, PASSES + 1):
         now = NOW + number * (2.5 if worst else 0.001)
         view = EngineView(state, now)
