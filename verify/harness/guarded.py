@@ -15,6 +15,8 @@ KEY = "sk-the-key"
 """The one key is also the admin key, so nothing but the proxy stands between a client and the admin routes."""
 BEARER = {"authorization": f"Bearer {KEY}"}
 AUTHORISED = f"authorization: Bearer {KEY}".encode()
+ANY_MODEL = {"model": None}
+"""For a body on Responses, which checks the model's name. SGLang renames its model when it loads other weights."""
 DISK_BYTES = 4_000_000
 DAEMON_ENV = {"AGINFER_ENGINE_API_KEY": KEY}
 # With one thread it keeps its pace while the harness and a daemon share its cores.

@@ -19,7 +19,7 @@ from harness.daemons import run_daemon, webhook_sink
 from harness.engines import HBM_TOKENS
 from harness.fake_engine import CHAT, fake_engine
 from harness.faults import DAMAGES, QUICK_FAULTS, engine_restarted, unwritable
-from harness.guarded import DISK_BYTES, guarded_engine, load_weights
+from harness.guarded import ANY_MODEL, DISK_BYTES, guarded_engine, load_weights
 from harness.holding import busy_stack, hold
 from harness.models import random_model
 from harness.processes import scratch
@@ -67,7 +67,8 @@ async def run_seeded_faults(codec, agents):
     rng.shuffle(faults)
     async with fault_rig(codec) as rig:
         await agents.learn_answers(rig.engine)
-        stored = await rig.daemon.post("/v1/responses", json=request_body("/v1/responses", "Hi"), headers=ALICE)
+        body = request_body("/v1/responses", "Hi") | ANY_MODEL
+        stored = (await rig.daemon.post("/v1/responses", json=body, headers=ALICE)).raise_for_status()
         async with agents.running(rig.daemon):
             await agents.are_served(24)
             for number, fault in enumerate(faults):
@@ -120,7 +121,7 @@ async def stage_a_restarted_daemon_keeps_programs_warm():
 
 async def stage_the_gate_opens_without_state():
     impatient = scratch()
-    (impatient / "sitecustomize.py").write_text("from aginfer.link import loop\nloop.STALE_AFTER_S = 3.0")
+    (impatient / "sitecustomize.py").write_text("from aginfer.scheduler import loop\nloop.STALE_AFTER_S = 3.0")
     async with busy_stack(env={"PYTHONPATH": str(impatient)}) as (daemon, engine):
         sound = dict(engine.state)
         troubles = {
