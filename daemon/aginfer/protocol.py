@@ -44,6 +44,8 @@ class Support(Struct, frozen=True):
 
     level: SupportLevel = "managed"
     reason: str = ""
+    isolates_keys: bool = False
+    """Whether the routes that take no `cache_salt` keep keys apart: by the salt's header, or by having no cache."""
 
     def __str__(self) -> str:
         return f"{self.level}: {self.reason}" if self.reason else self.level

@@ -66,9 +66,22 @@ def test_a_second_spelling_of_a_member_hides_no_name():
     assert msgspec.json.encode(edited.members) == b'{"rid":"%bb","cache_salt":"%b"}' % ((ALICE.tag.encode(),) * 2)
 
 
+def test_the_id_that_the_engine_gave_anothers_request_cannot_be_used():
+    for caller in (BOB, UNLISTED):
+        assert sent(caller, {"rid": UUID})["rid"] != UUID != sent(caller, {"request_id": UUID})["request_id"]
+        assert caller.headers([(b"x-override-rid", UUID.encode())])[0][1] != UUID.encode()
+
+
+@pytest.mark.parametrize("named", [{}, {"rid": UUID}])
+def test_a_sessions_turn_is_found_by_the_id_that_its_client_saw(named):
+    rid = sent(UNLISTED, named | {"session_params": {"id": "s"}}, "/generate")["rid"]
+    following = {"session_params": {"id": "s", "rid": rid.replace(UNLISTED.tag, "")}}
+    assert sent(UNLISTED, following, "/generate")["session_params"]["rid"] == rid
+
+
 def test_an_unlisted_callers_ordinary_request_is_left_alone():
     body = {"rid": "req-1", "request_id": "resp_1", "previous_response_id": f"resp_{UUID}", "cache_salt": "abc"}
-    body |= {"session_params": {"id": "abc", "rid": UUID}, "kv_hints": {}}
+    body |= {"session_params": {"id": "abc", "rid": "req-0"}, "kv_hints": {}}
     assert not UNLISTED.body(json.dumps(body).encode(), "/v1/responses", takes_salt=True).has_changed
 
 

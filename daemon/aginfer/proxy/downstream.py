@@ -21,6 +21,7 @@ _STREAM_HEADERS = {
     "cache-control": "no-cache",
     "x-accel-buffering": "no",
 }
+_OPENAI_IN_PYTHON = "OpenAI/Python", "AsyncOpenAI/Python"
 _EMPTY_CHUNKS: dict[str, tuple[str, dict[str, object]]] = {
     "/v1/chat/completions": ("chat.completion.chunk", {"delta": {}}),
     "/v1/completions": ("text_completion", {"text": ""}),
@@ -39,6 +40,10 @@ class Downstream:
         self._has_begun = False
         self.is_standing_in = False
         """The client has the head of a stream and keep-alives, and nothing yet of the engine's."""
+        self.response_id: str | None = None
+        """While a turn on Responses is held, the id under which the daemon may announce it."""
+        self.is_announced = False
+        """The client has had an event, which on Responses is `response.created`."""
         self.own_headers: dict[str, str] = {}
         """For a reply that the daemon begins."""
 
@@ -109,25 +114,36 @@ class Downstream:
             if not self._has_begun:
                 await self.begin(200, encoded(self._stream_headers | self.own_headers))
                 self.is_standing_in = True
-            await self.write(_keep_alive(self._request, self._model))
+            await self.write(self._keep_alive())
             self._keep_alive_at = time.monotonic() + self._keep_alive_every_s
             await asyncio.sleep(self._keep_alive_every_s)
 
+    def _keep_alive(self) -> bytes:
+        """An event that says nothing, where the API has one: some clients time events, and some parse every line."""
+        route = self._request.scope["path"]
+        if route in _EMPTY_CHUNKS:
+            kind, nothing = _EMPTY_CHUNKS[route]
+            choices = [{"index": 0, **nothing, "finish_reason": None}]
+            chunk = {"id": KEEP_ALIVE_ID, "object": kind, "created": 0, "model": self._model or "", "choices": choices}
+            return b"data: %b\n\n" % msgspec.json.encode(chunk)
+        if route == "/v1/messages":
+            return named_event("ping")
+        if route == "/v1/responses":
+            return self._responses_keep_alive()
+        # SGLang's clients for /generate take any event for a result, and its benchmark any line that is not blank.
+        return b"\n\n"
 
-def _keep_alive(request: Request, model: str | None) -> bytes:
-    """An event that says nothing, where the API has one: some clients time events, and some parse every line."""
-    route = request.scope["path"]
-    if route in _EMPTY_CHUNKS:
-        kind, nothing = _EMPTY_CHUNKS[route]
-        choice = {"index": 0, **nothing, "finish_reason": None}
-        chunk = {"id": KEEP_ALIVE_ID, "object": kind, "created": 0, "model": model or "", "choices": [choice]}
-        return b"data: %b\n\n" % msgspec.json.encode(chunk)
-    if route == "/v1/messages":
-        return named_event("ping")
-    if route == "/v1/responses":
-        return named_event("keepalive", sequence_number=0) if _is_codex(request) else b": keep-alive\n\n"
-    # SGLang's clients for /generate take any event for a result, and its benchmark any line that is not blank.
-    return b"\n\n"
+    def _responses_keep_alive(self) -> bytes:
+        """LangChain times the events of OpenAI's Python SDK, whose stream helper needs `response.created` first."""
+        is_python_sdk = self._request.headers.get("user-agent", "").startswith(_OPENAI_IN_PYTHON)
+        if _is_codex(self._request) or (is_python_sdk and self.is_announced):
+            return named_event("keepalive", sequence_number=0)
+        if not (is_python_sdk and self.response_id):
+            return b": keep-alive\n\n"
+        self.is_announced = True
+        response = {"id": self.response_id, "object": "response", "created_at": int(time.time()), "output": []}
+        response |= {"model": self._model or "", "status": "queued"}
+        return named_event("response.created", sequence_number=0, response=response)
 
 
 def _is_codex(request: Request) -> bool:

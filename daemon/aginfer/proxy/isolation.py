@@ -25,8 +25,8 @@ _TAG_START, _TAG_DIGITS = "~", 32
 _RESPONSE_START = "resp_"
 """SGLang looks up only the response ids that start so, and the tag goes after it."""
 _TAGGED = re.compile(f"(?:{_RESPONSE_START})?{_TAG_START}")
-_START_OF_A_UUID = re.compile("[0-9a-f]{0,31}")
-"""A request that names no id gets 32 hex digits from SGLang."""
+_START_OF_A_UUID = re.compile("[0-9a-f]{0,32}")
+"""A request that names no id gets 32 hex digits. A stream that repeats them is refused, and aborts it as it ends."""
 _RID_HEADER = b"x-override-rid"
 
 
@@ -37,6 +37,10 @@ def _tag(kind: str, owner: str) -> str:
 def _tagged(name: str, tag: str) -> str:
     start = _RESPONSE_START if name.startswith(_RESPONSE_START) else ""
     return start + tag + name.removeprefix(start)
+
+
+def new_response_id() -> str:
+    return _RESPONSE_START + secrets.token_hex(16)
 
 
 _UNLISTED_TAG = _tag("unlisted", "")
@@ -79,13 +83,14 @@ class Isolation:
     def body(self, body: bytes, route: str, takes_salt: bool) -> "EditedBody":
         """Raises 400 for one that cannot be read, in which the engine might find a name that is not seen here."""
         edited = EditedBody(body, "the request's body")
-        edited.rename("rid", self.request_id)
+        session = edited.part("session_params")
+        # A session's next turn names this one, and that name gets the tag too.
+        edited.rename("rid", self.request_id, default=secrets.token_hex(16) if session else None)
         edited.rename("session_id", self._session_id)
         if route == "/v1/responses":
             edited.rename("previous_response_id", self.request_id)
-            fresh_id = _RESPONSE_START + secrets.token_hex(16) if self.is_tenant else None
-            edited.rename("request_id", self.request_id, default=fresh_id)
-        if session := edited.part("session_params"):
+            edited.rename("request_id", self.request_id, default=new_response_id() if self.is_tenant else None)
+        if session:
             session.rename("id", self._session_id)
             session.rename("rid", self.request_id)
             edited.put_back("session_params", session)

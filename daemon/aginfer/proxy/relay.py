@@ -188,6 +188,7 @@ class Pump:
                 return False
             if plain := await self._pass(chunk):
                 self._client.is_standing_in, tail = False, (tail + plain[-4:])[-4:]
+                self._client.is_announced |= plain.startswith(b"event:")
                 if _DELTA_EVENT.search(plain) or (is_between_events and not plain.startswith((b"event:", b":"))):
                     return True
 

@@ -151,6 +151,7 @@ class RequestFields(msgspec.Struct):
     metadata: Raw = Raw()
     user_id: Raw = Raw()
     previous_response_id: Raw = Raw()
+    request_id: Raw = Raw()
     # How it wants to be served.
     stream: Raw = Raw()
     priority: Raw = Raw()

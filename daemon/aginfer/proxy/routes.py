@@ -1,11 +1,12 @@
 """The routes that agents use. SGLang's admin routes are not among them."""
 
 import asyncio
+import contextlib
 import functools
 import sys
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -20,11 +21,12 @@ from aginfer.proxy.callers import ANONYMOUS, Caller, Callers, Origins
 from aginfer.proxy.downstream import Downstream
 from aginfer.proxy.errors import RETRY_SOON, SHUTTING_DOWN, failure_of, json_response
 from aginfer.proxy.headers import CLASS_HEADER, cross_origin
+from aginfer.proxy.isolation import new_response_id
 from aginfer.proxy.naming import Call, Directory, identify
 from aginfer.proxy.records import Recorder
 from aginfer.proxy.relay import Progress, Relay, until_disconnect
 from aginfer.proxy.reply import Reply
-from aginfer.proxy.request import RANK_HEADER, plain_body, read_fields, read_members, written_body
+from aginfer.proxy.request import RANK_HEADER, plain_body, read_fields, read_flat, read_members, written_body
 from aginfer.proxy.server import Uploads
 from aginfer.scheduler.loop import ControlLoop, Verdict
 from aginfer.scheduler.programs import Terms, TrafficClass, Turn
@@ -91,6 +93,21 @@ class _Exchange:
             self.body = written_body(self.request, edited.members)
         if edited.has_tagged_ids or self.request.scope["headers"] != headers:
             self.progress.tag = isolation.tag
+
+    @contextlib.contextmanager
+    def announcing(self) -> Iterator[None]:
+        """A keep-alive may announce a held response. The engine must then give it the id that was announced."""
+        if self.route != "/v1/responses":
+            yield
+            return
+        given = read_flat(read_fields(self.plain_body()).request_id, str)
+        self.client.response_id = response_id = given.replace(self.progress.tag, "") if given else new_response_id()
+        try:
+            yield
+        finally:
+            self.client.response_id = None
+        if self.client.is_announced and not given and (members := read_members(self.plain_body())):
+            self.body = written_body(self.request, {**members, "request_id": response_id})
 
 
 _Handler = Callable[[_Exchange], Awaitable[None]]
@@ -172,7 +189,7 @@ class Proxy:
             self._metrics.count_stream(turn)
         try:
             if not (verdict := self.holding.submit(turn)).done():
-                with client.waiting():
+                with exchange.announcing(), client.waiting():
                     await self.holding.hold(turn, verdict, len(exchange.body), client)
             progress.added = _turn_headers(turn, time.monotonic() - turn.arrived_at)
             progress.to_engine[PROGRAM_HEADER] = turn.context.id
@@ -253,7 +270,7 @@ class Proxy:
         if kv_tag := exchange.caller.kv_tag:
             if self._loop.last_view is None:
                 raise HTTPException(503, "the engine has not answered yet", RETRY_SOON)
-            if not self._loop.takes_orders:
+            if not self._loop.support.isolates_keys:
                 remedy = f'To allow it, give the key\'s class `kv_group = "{PUBLIC_KV_GROUP}"`.'
                 raise HTTPException(403, f"without the plugin, this route shares its cache among all keys. {remedy}")
             exchange.progress.to_engine[CACHE_SALT_HEADER] = kv_tag
