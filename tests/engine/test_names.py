@@ -27,8 +27,9 @@ LISTS = names.EVERYWHERE, names.IN_THE_SERVER, names.ON_A_CPU
 LISTED = {
     name for each in LISTS for place, members in each.items() for name in re.findall(r"\w+", f"{place} {members}")
 }
-# Of argparse, Starlette, click and transformers, where no class shows them.
+# Of argparse, Starlette, click, transformers and a model's configuration, where no class shows them.
 OTHER_LIBRARIES = {
+    "beam_trie_output_head",
     "_defaults",
     "app",
     "router",
@@ -77,7 +78,8 @@ def library_names():
 def touched_in(file):
     """Whatever may be a name of SGLang's, and whether it surely is."""
     nodes = nodes_of([file])
-    imports = [(getattr(node, "module", ""), each) for node in nodes for each in getattr(node, "names", ())]
+    statements = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+    imports = [(getattr(node, "module", ""), each) for node in statements for each in node.names]
     theirs = {each.asname or each.name for module, each in imports if module.split(".")[0] == "sglang"}
     others = {each.asname or each.name for _, each in imports} - theirs
     yield from ((each.name, True) for module, each in imports if module.split(".")[0] == "sglang")

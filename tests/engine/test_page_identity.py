@@ -121,6 +121,18 @@ def test_the_ranks_of_a_run_agree_on_each_name_and_no_name_comes_twice():
     assert names_in("one") == names_in("one") and len({*names_in("one"), *names_in("other")}) == 10
 
 
+@pytest.mark.parametrize("has_other_store", [False, True])
+@pytest.mark.parametrize("keeps_memory", [False, True])
+def test_requests_keep_a_new_namespace_while_old_kv_is_within_reach(keeps_memory, has_other_store):
+    name, seen = EngineName(), {""}
+    for _ in range(2):
+        name.on_update(keeps_memory=keeps_memory, has_other_store=has_other_store)
+        assert (name.namespace not in seen) == (has_other_store or not keeps_memory)
+        seen.add(before := name.namespace)
+        name.on_flush()
+        assert name.namespace == (before if has_other_store else "")
+
+
 def test_a_disk_that_is_attached_after_an_update_does_not_get_the_first_weights_name(tmp_path):
     name = EngineName()
     name.on_update(keeps_memory=False)

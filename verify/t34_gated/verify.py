@@ -4,6 +4,7 @@ import asyncio
 
 from aiohttp import web
 
+from harness.apis import request_body, words
 from harness.clients import tokens
 from harness.daemons import run_daemon, serving
 from harness.engines import HBM_TOKENS
@@ -12,6 +13,8 @@ from harness.overload import COLD_TOKENS, HOLDING, SIZE, overload
 from harness.processes import AGINFER, Process, free_port, scratch
 from harness.stages import main, until
 from harness.stock import STOCK, unpatched_sglang
+from harness.tenants import ALICE, BOB, CAROL, DAVE, tenants_file
+from harness.wire import check_refusal
 
 HOST_TIER = "--enable-hierarchical-cache", "--hicache-ratio", 2, "--hicache-write-policy", "write_back"
 
@@ -35,6 +38,17 @@ async def stage_unpatched_sglang_is_gated_observed_and_recorded():
             await daemon.turn("seen", tokens(SIZE))
             await until(lambda: path.read_text().count("\n") == 1, "the turn is recorded")
             assert (await daemon.programs())["seen"]["cached_tokens"] >= SIZE
+
+        async with run_daemon(url, *STOCK, "--classes", tenants_file()) as daemon:
+            await until(lambda: daemon.answers("/ready"), "the two have met")
+            body, hits = request_body("/generate", words(200), 1), []
+            for key in (ALICE, BOB, CAROL, {}, ALICE, DAVE):
+                hits.append(
+                    (await daemon.post("/generate", json=body, headers=key)).json()["meta_info"]["cached_tokens"]
+                )
+            assert list(map(bool, hits)) == [False, False, False, False, True, True]
+            for route in ("/v1/score", "/v1/embeddings", "/v1/rerank", "/encode", "/v1/audio/transcriptions"):
+                check_refusal(await daemon.post(route, json={}, headers=ALICE), route, 403)
 
         # Told a sixth of the true size, it learns better from hits.
         async with run_daemon(url, *STOCK, "--cache-tokens", HBM_TOKENS // 2) as daemon:

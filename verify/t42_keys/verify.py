@@ -6,15 +6,20 @@ import json
 import secrets
 
 import zstandard
+from langchain_openai import ChatOpenAI
 
+from aginfer.proxy.isolation import Isolation
 from aginfer.proxy.reply import ReplyReader
 from harness.apis import ROUTES, request_body, words
-from harness.clients import tokens
+from harness.clients import EngineClient, tokens
 from harness.daemons import run_daemon
+from harness.engines import NO_DISK, own_engine
 from harness.fake_engine import CHAT, fake_engine
-from harness.guarded import BEARER, guarded_stack
-from harness.stages import main
-from harness.tenants import ALICE, BOB, CAROL, DAVE, tenants_file
+from harness.guarded import ANY_MODEL, BEARER, KEY, guarded_daemon, guarded_stack
+from harness.models import with_a_bad_tensor
+from harness.processes import scratch
+from harness.stages import main, until
+from harness.tenants import ALICE, BOB, CAROL, DAVE, bearer, tenants_file
 from harness.wire import check_refusal
 
 RESPONSES = "/v1/responses"
@@ -30,7 +35,8 @@ async def shared_by_keys(level):
 
 
 async def ask(daemon, key, route, text, new_tokens=4, **fields):
-    reply = await daemon.post(route, json=request_body(route, text, new_tokens) | fields, headers=key)
+    body = request_body(route, text, new_tokens) | (ANY_MODEL if route == RESPONSES else {})
+    reply = await daemon.post(route, json=body | fields, headers=key)
     assert reply.status_code == 200, reply.text
     return reply
 
@@ -42,7 +48,7 @@ def outcome(reply):
 
 
 async def uses_of(daemon, key, response_id):
-    continuing = request_body(RESPONSES, "And?") | {"previous_response_id": response_id}
+    continuing = request_body(RESPONSES, "And?") | ANY_MODEL | {"previous_response_id": response_id}
     return [
         await daemon.get(f"{RESPONSES}/{response_id}", headers=key),
         await daemon.post(f"{RESPONSES}/{response_id}/cancel", headers=key),
@@ -100,7 +106,7 @@ async def stage_a_client_that_leaves_or_cancels_ends_only_its_own_request():
         hers = [await streams.enter_async_context(running(ALICE, rid, 1000)) for rid in ("req-10", "job-10", None)]
         engines_own_id = hers[-1][0]
         for key in (BOB, BEARER):
-            leaving = [leave(key, rid) for rid in ("req-1", "~", engines_own_id[:1])]
+            leaving = [leave(key, rid) for rid in ("req-1", "~", engines_own_id[:1], engines_own_id)]
             await asyncio.gather(*leaving, leave(key | {"x-override-rid": "job-1"}, "other"), cancel(key, "resp_"))
         assert (await engine.state())["ranks"][0]["running"] >= len(hers), "hers ended before the others left"
         for _, lines in hers:
@@ -125,21 +131,102 @@ async def stage_a_right_guess_hits_no_more_than_a_wrong_one():
                     assert await cached(key, route, form) > 128, route
 
 
-async def stage_scoring_is_kept_apart_or_refused():
-    body = {"query": tokens(200), "items": [tokens(3)], "label_token_ids": [100, 101]}
+async def computed_tokens(engine, request):
+    """By the engine's own totals, since these routes report no hits."""
 
-    async def hits_of(key):
-        before = sum((await engine.state())["ranks"][0]["hit_tokens"].values())
-        assert (await daemon.post("/v1/score", json=body, headers=key)).status_code == 200
-        await engine.settled()
-        return sum((await engine.state())["ranks"][0]["hit_tokens"].values()) - before
+    async def totals():
+        return (await engine.call("GET", "/v1/loads"))["loads"][0]
 
-    async with shared_by_keys(WITH_PLUGIN) as (daemon, engine):
-        assert [await hits_of(key) > 0 for key in (ALICE, BOB, BEARER, ALICE)] == [False, False, False, True]
-    async with shared_by_keys(GATED) as (daemon, _):
-        for route in ("/v1/score", "/v1/embeddings", "/v1/rerank", "/encode", "/v1/audio/transcriptions"):
-            check_refusal(await daemon.post(route, json=body, headers=ALICE), route, 403)
-        assert (await daemon.post("/v1/score", json=body)).is_success
+    async def has_counted():
+        return (await totals())["total_prefill_steps"] > before["total_prefill_steps"]
+
+    before = await totals()
+    assert (reply := await request).status_code == 200, reply.text
+    await until(has_counted, "the prefill is counted")
+    return (await totals())["total_prefill_uncached_tokens"] - before["total_prefill_uncached_tokens"]
+
+
+async def stage_scoring_is_kept_apart():
+    for level in (WITH_PLUGIN, GATED):
+        body = {"query": tokens(200), "items": [tokens(3)], "label_token_ids": [100, 101]}
+        async with shared_by_keys(level) as (daemon, engine):
+            for key, is_a_hit in ((ALICE, False), (BOB, False), (BEARER, False), (ALICE, True)):
+                assert (
+                    await computed_tokens(engine, daemon.post("/v1/score", json=body, headers=key)) < 200
+                ) == is_a_hit
+
+
+async def stage_a_gated_engine_keeps_embeddings_apart_and_forgets_old_weights():
+    """It has SGLang's own cache and its own store on disk."""
+    flags = "--is-embedding", "--enable-session-radix-cache", "--hicache-storage-backend", "file"
+    flags += "--hicache-write-policy", "write_through", "--hicache-storage-prefetch-policy", "wait_complete"
+    flags += "--api-key", KEY, "--admin-api-key", KEY
+    folder, prompt = scratch(), tokens(643)
+    with own_engine(*flags, env=NO_DISK | {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(folder)}) as own:
+        async with (
+            EngineClient(own.url, headers=BEARER) as engine,
+            guarded_daemon(own.url, "--classes", tenants_file()) as daemon,
+        ):
+            await until(lambda: daemon.answers("/ready"), "the two have met")
+            assert (await daemon.call("GET", "/health"))["level"] == "gated"
+
+            async def hits(key, route="/v1/embeddings", **fields):
+                body = fields or {"model": "default", "input": prompt}
+                return await computed_tokens(engine, daemon.post(route, json=body, headers=key)) < len(prompt)
+
+            async def flushes():
+                return (await engine.post("/flush_cache")).is_success
+
+            keys = ALICE, BOB, CAROL, ALICE, DAVE
+            assert [await hits(key) for key in keys] == [False, False, False, True, True]
+            forged = {"custom_params": {"aginfer_cache_salt": Isolation.of_tenant("", "team").kv_tag}}
+            assert not await hits(BEARER, "/encode", input_ids=prompt, sampling_params=forged)
+            assert await hits(ALICE, "/encode", input_ids=[prompt])
+
+            await until(lambda: sum(path.is_file() for path in folder.rglob("*")) >= 4 * 40, "all four are on disk")
+            await until(flushes, "memory is empty")
+            assert await hits(ALICE)
+            reply = await engine.post("/update_weights_from_disk", json={"model_path": str(with_a_bad_tensor())})
+            assert "Rolled back" in reply.json()["message"], reply.text
+            assert [await hits(ALICE), await hits(ALICE)] == [False, True]
+            await until(flushes, "memory is empty")
+            assert not await hits(BOB)
+
+
+async def stage_a_response_that_is_announced_while_held_keeps_its_id():
+    """LangChain times parsed events, and the SDK's stream helper checks that a response has one id throughout."""
+    path = tenants_file()
+    path.write_text(f'[[class]]\nname = "default"\nmax_running = 1\n{path.read_text()}max_running = 1\n')
+    async with guarded_stack("--classes", path, "--keepalive-after-s", 0.05) as (daemon, _):
+        url, name = str(daemon.base_url.join("/v1")), (await daemon.call("GET", "/v1/models"))["data"][0]["id"]
+        for key in (KEY, "sk-carol"):
+            options = {"base_url": url, "api_key": key, "max_retries": 0}
+            model = ChatOpenAI(model=name, use_responses_api=True, max_tokens=4, stream_chunk_timeout=2, **options)
+
+            async def through_langchain(model=model):
+                first, *others = [chunk async for chunk in model.astream("Hi")]
+                return sum(others, first).response_metadata["id"]
+
+            async def through_the_helper(sdk=model.root_async_client):
+                async with sdk.responses.stream(model=name, input="Hi", max_output_tokens=4) as stream:
+                    first, *_, last = [event async for event in stream]
+                assert first.response.status == "queued" and first.response.id == last.response.id
+                return last.response.id
+
+            async def both_are_held():
+                return await daemon.metric("held_requests") == 2
+
+            endless = request_body("/generate", "Hi", 3500, stream=True)
+            async with model.root_async_client:
+                async with daemon.stream("POST", "/generate", json=endless, headers=bearer(key)) as occupant:
+                    await anext(lines := occupant.aiter_lines())
+                    turns = asyncio.gather(through_langchain(), through_the_helper())
+                    await until(both_are_held, "both are held")
+                    await asyncio.sleep(2.5)
+                    assert await both_are_held()
+                    await lines.aclose()
+                for response_id in await turns:
+                    assert (await daemon.get(f"{RESPONSES}/{response_id}", headers=bearer(key))).is_success
 
 
 async def stage_a_program_is_its_keys_alone_over_a_restart():

@@ -84,6 +84,7 @@ def special_cases():
         "prime chunks": ("H200", [dense, "--chunked-prefill-size", 10007], {}),
         "no chunks": ("H200", [dense, "--chunked-prefill-size", -1], {}),
         "DMTP": ("H200", [dense, "--speculative-algorithm", "DFLASH", "--speculative-draft-model-path", dmtp], {}),
+        "beams": ("H200", [configuration_only("llama", "LlamaForCausalLM", beam_trie_output_head=True)], {}),
         "shared memory": ("GB10", [dense], {}),
         "little memory": ("H200", [dense], {"FREE_GIB": "8"}),
         "adapters": ("H200", [dense, "--lora-paths", f"a={scratch()}"], {}),
@@ -166,6 +167,8 @@ async def stage_no_default_stops_a_start():
     for case, cause in {"DMTP": "DMTP", "shared memory": "shares the host's", "little memory": "reserve"}.items():
         ours = check_nothing_is_lost(case)
         assert not ours["enable_hierarchical_cache"] and cause in ours["level"], (case, ours["level"])
+    ours = check_nothing_is_lost("beams")
+    assert (ours["page_size"], ours["enable_hierarchical_cache"]) == (1, False) and "beam search" in ours["level"]
     for case in ("typed pages", "typed tiers"):
         ours = check_nothing_is_lost(case)
         assert (ours["attention_backend"], ours["page_size"]) == ("fa3", 64) and ours["level"].startswith("managed")

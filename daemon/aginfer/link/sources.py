@@ -10,7 +10,7 @@ import msgspec
 from aginfer.control_token import MISMATCH_FIX
 from aginfer.link.reader import Mismatch, Source
 from aginfer.link.stock import COUNTS, Counts, Description, ask_counts, ask_support, describe
-from aginfer.protocol import PROTOCOL, EngineState
+from aginfer.protocol import PROTOCOL, EngineState, Support
 from aginfer.scheduler.loop import STALE_AFTER_S
 from aginfer.scheduler.shadow import NO_PLUGIN, CacheSize, ShadowCache
 from aginfer.scheduler.view import EngineView
@@ -79,6 +79,13 @@ class EstimatedView(EngineView):
             state.ranks[0].prefill, state.ranks[0].decode = counts.prefill, counts.decode
 
 
+def _support_of(said: Description) -> Support:
+    """A plugin that could do more is only gated here, and still heeds the salt's header."""
+    theirs = said.support or NO_PLUGIN
+    isolates_keys = theirs.isolates_keys or not said.has_prefix_cache
+    return msgspec.structs.replace(theirs if theirs.level == "gated" else NO_PLUGIN, isolates_keys=isolates_keys)
+
+
 class StockSource:
     """For an engine with no plugin. It is asked for its size and its totals, and the rest is estimated."""
 
@@ -113,7 +120,7 @@ class StockSource:
         if not self._is_sized:
             said = await describe(self._client, max_model_len)
             self._shadow.start_over(self._size(said))
-            self._shadow.support = said.support if said.support and said.support.level == "gated" else NO_PLUGIN
+            self._shadow.support = _support_of(said)
             self._reports_hits = said.reports_hits
             self._is_sized, self._counts_route, self._searched_at = True, None, -math.inf
         if not self._counts_route and time.monotonic() - self._searched_at > _SEARCH_INTERVAL_S:

@@ -44,6 +44,7 @@ class Description:
     doubt: str | None = None
     """Why the size is not to be believed."""
     support: Support | None = None
+    has_prefix_cache: bool = True
     reports_hits: bool = False
     """Whether it is known to give cached tokens in its replies, so that none there means none."""
 
@@ -72,6 +73,7 @@ class _ServerInfo(msgspec.Struct):
     max_total_num_tokens: int
     internal_states: list[_Scheduler] = []
     """One for each data-parallel rank."""
+    disable_radix_cache: bool = False
     enable_cache_report: bool = False
     enable_hierarchical_cache: bool = False
     hicache_host_memory_mode: str | None = None
@@ -107,7 +109,7 @@ def _describe_sglang(body: bytes) -> Description:
     host_tokens = sum(info.max_total_num_tokens * _host_ratio(info, rank) for rank in ranks)
     max_running = ranks[0].effective_max_running_requests_per_dp
     size = CacheSize(info.max_total_num_tokens * len(ranks), round(host_tokens), len(ranks), max_running)
-    return Description(size, reports_hits=info.enable_cache_report)
+    return Description(size, has_prefix_cache=not info.disable_radix_cache, reports_hits=info.enable_cache_report)
 
 
 def _host_ratio(info: _ServerInfo, rank: _Scheduler) -> float:

@@ -39,7 +39,7 @@ def attach(fixed: Support | None = None) -> None:
 
     @around(schedulers.Scheduler, "get_init_info")
     def _(get_init_info: Hook, scheduler: Any) -> Any:
-        support = fixed or scheduler.aginfer_support
+        support = fixed or msgspec.structs.replace(scheduler.aginfer_support, isolates_keys=True)
         _log.info("aginfer: the level is %s", support)
         return get_init_info(scheduler) | {_KEY: msgspec.to_builtins(support)}
 

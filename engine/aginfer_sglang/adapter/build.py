@@ -64,13 +64,15 @@ class _Builder:
         self._context, context.params.tree_core_backend = context, "aginfer"
         if self._coding.codec != "none":
             self._coding.seams.attach()
-        self._name.on_start(f"{os.environ['SGLANG_RUN_ID']} {get_parallel().dp_rank}")
+        self._start_naming()
         cache = registry.create_unified_radix_cache(context, cache_class=WriteBackCache)
-        cache.engine_name = self._name
         # Now, since the scheduler goes on to hand its methods to its parts.
-        for seams in (scheduler.seams, training.seams, liveness.in_scheduler):
+        for seams in (scheduler.seams, training.with_own_cache, liveness.in_scheduler):
             seams.attach()
         return cache
+
+    def _start_naming(self) -> None:
+        self._name.on_start(f"{os.environ['SGLANG_RUN_ID']} {get_parallel().dp_rank}")
 
     def build_storage(self, stock: Hook, backend: str, config: Any, *args: Any, **kwargs: Any) -> Any:
         if backend != "file" or not self._context:
@@ -85,8 +87,11 @@ class _Builder:
         engine.aginfer_support = support.with_pools(engine.server_args, pools, self._coding.outcome)
         announce.check_demands(engine.aginfer_support, self._coding.why_none)
         _limit_prompts(engine)
+        engine.aginfer_name = self._name
         if self._context:
             _take_charge(engine)
+        else:
+            self._start_naming()
 
 
 def _limit_prompts(engine: Any) -> None:

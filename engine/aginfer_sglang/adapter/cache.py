@@ -19,7 +19,6 @@ from aginfer_sglang.adapter.windows import Windows
 from aginfer_sglang.rank import pools
 from aginfer_sglang.rank.mover import Mover
 from aginfer_sglang.rank.nodes import span
-from aginfer_sglang.store.identity import EngineName
 
 _POLL_INTERVAL_S = 0.001
 _MAX_POLLS = 30_000
@@ -28,7 +27,6 @@ _MAX_POLLS = 30_000
 class OwnedCache(UnifiedRadixCache):
     tree_core: OwnedTreeCore
     page_size: int
-    engine_name: EngineName
 
     def __init__(self, params: Any) -> None:
         self.generation = 0

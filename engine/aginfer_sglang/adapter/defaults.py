@@ -150,6 +150,9 @@ def _objection(trial: _Trial, stock: _Trial, typed: argparse.Namespace, chosen: 
         return trial.refusal
     ours = resolving_view(trial.options)
     adds_host_tier = support.HOST_TIER in chosen and isinstance(typed.enable_hierarchical_cache, _Untyped)
+    is_for_beams = getattr(model_config_of(trial.options).hf_config, "beam_trie_output_head", False)
+    if is_for_beams and (adds_host_tier or support.PAGES in chosen):
+        return "the model is made for beam search, which SGLang would refuse"
     if adds_host_tier and (cause := _why_no_host_tier(trial.options)):
         return cause
     if support.DISK_TIER in chosen and not ours.enable_hierarchical_cache:

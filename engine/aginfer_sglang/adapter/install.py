@@ -27,9 +27,9 @@ def install() -> None:
         if cpu.is_selected():
             names.check(names.ON_A_CPU)
 
-        from aginfer_sglang.adapter import build, defaults, host_budget, liveness, server
+        from aginfer_sglang.adapter import build, defaults, host_budget, liveness, salts, server, training
 
-        for module in (announce, defaults, build, server, host_budget, liveness):
+        for module in (announce, defaults, build, server, salts, training, host_budget, liveness):
             module.attach()
     except DeploymentError as error:
         announce.refuse(error.message)

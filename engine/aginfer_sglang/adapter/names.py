@@ -52,21 +52,23 @@ _PROCESSES = {
     "srt.managers.io_struct:BaseReq": "http_worker_ipc rid",
     "srt.managers.io_struct:CheckWeightsReqInput": "action",
     "srt.managers.io_struct:GenerateReqInput": "cache_salt kv_hints routed_dp_rank",
-    "srt.managers.io_struct:TokenizedGenerateReqInput": "extra_key",
+    "srt.managers.io_struct:EmbeddingReqInput": "sampling_params",
+    "srt.managers.io_struct:TokenizedEmbeddingReqInput": "sampling_params",
     "srt.managers.io_struct:UpdateWeightFromDiskReqInput": "flush_cache",
     "srt.managers.kv_hints": "decode_kv_hints_envelope",
     "srt.managers.kv_hints:KvHintAction": "action_id action_type action_version",
     "srt.managers.kv_hints:KvHintsEnvelope": "actions message_id protocol_version",
     "srt.managers.req:Req": """
-        cached_tokens_device cached_tokens_host cached_tokens_storage finished kv_hints last_node origin_input_ids rid
-        seqlen
+        _user_cache_salt cache_salt cached_tokens_device cached_tokens_host cached_tokens_storage extra_key finished
+        kv_hints last_node origin_input_ids rid seqlen
     """,
     "srt.managers.schedule_batch:ScheduleBatch": """
         batch_size check_decode_mem extend_lens forward_mode is_prefill_only launch_ts prefix_lens reqs tree_cache
     """,
     "srt.managers.scheduler:Scheduler": """
-        _arm_prefill_decode_interval _prefetch_kvcache _request_dispatcher _should_defer_prefill chunked_req
-        chunked_reqs device flush_cache get_init_info get_max_running_requests handle_generate_request
+        _arm_prefill_decode_interval _maybe_namespace_elastic_radix_cache _prefetch_kvcache _request_dispatcher
+        _should_defer_prefill chunked_req chunked_reqs device enable_hicache_storage enable_lmcache
+        enable_unified_cache_external_linker flush_cache get_init_info get_max_running_requests handle_embedding_request
         init_request_dispatcher ipc_channels kv_shard_widening max_req_input_len max_total_num_tokens
         maybe_send_health_check_signal page_size prefill_admission_no_token prefill_launched_reqs process_batch_result
         process_paused_linker_io return_health_check_ipcs run_batch running_reqs server_args tree_cache waiting_queue
@@ -86,6 +88,7 @@ _PROCESSES = {
     """,
     "srt.model_executor.forward_mode:ForwardMode": "is_decode is_extend",
     "srt.runtime_context:ParallelContext": "dp_rank launch_world_size num_dp_ranks",
+    "srt.sampling.sampling_params:SamplingParams": "custom_params",
     "srt.utils.common": "TypeBasedDispatcher",
 }
 

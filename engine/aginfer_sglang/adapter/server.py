@@ -9,7 +9,7 @@ from sglang.srt.managers.tokenizer_manager import TokenizerManager, print_except
 from sglang.srt.runtime_context import get_serving
 
 from aginfer.control_token import chosen_token, own_token, token_for
-from aginfer.protocol import CACHE_SALT_HEADER, PROGRAM_HEADER
+from aginfer.protocol import PROGRAM_HEADER
 from aginfer_sglang.adapter import announce, liveness, names
 from aginfer_sglang.adapter.envelopes import ControlReq, ControlReqOutput, Heartbeat, label_request
 from aginfer_sglang.adapter.link import SchedulerLink
@@ -79,16 +79,11 @@ def _(start_tasks: Hook, manager: Any) -> None:
 
 @_seams.around(TokenizerManager, "generate_request")
 def _(generate_request: Hook, manager: Any, obj: Any, request: Any = None) -> Any:
-    headers, generates = {} if request is None else request.headers, isinstance(obj, io_struct.GenerateReqInput)
-    # For the routes whose bodies take no salt.
-    if salt := headers.get(CACHE_SALT_HEADER):
-        if not generates:
-            raise ValueError(
-                "aginfer: SGLang cannot keep one key's embedding requests apart from another's. "
-                'To allow them, give the key\'s class `kv_group = "public"`.'
-            )
-        obj.cache_salt = salt
-    if generates and (context := headers.get(PROGRAM_HEADER)):
+    if (
+        request is not None
+        and isinstance(obj, io_struct.GenerateReqInput)
+        and (context := request.headers.get(PROGRAM_HEADER))
+    ):
         label_request(obj, context)
         if obj.routed_dp_rank is None:
             obj.routed_dp_rank = manager.aginfer_control.rank_of(context)

@@ -13,55 +13,77 @@ from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWei
 
 from aginfer_sglang.adapter.wrap import Hook, Seams
 
-seams = Seams()
+_everywhere, with_own_cache = Seams(), Seams()
+attach = _everywhere.attach
+
+
+def _has_own_cache(scheduler: Any) -> bool:
+    return bool(scheduler.aginfer_support.level != "gated")
 
 
 def _on_attempt(scheduler: Any, *, keeps_memory: bool) -> None:
-    scheduler.tree_cache.engine_name.on_update(keeps_memory=keeps_memory)
-    scheduler.tree_cache.generation += 1
+    has_store = any(
+        (scheduler.enable_hicache_storage, scheduler.enable_lmcache, scheduler.enable_unified_cache_external_linker)
+    )
+    has_own_disk = _has_own_cache(scheduler) and scheduler.tree_cache.tiers.disk
+    scheduler.aginfer_name.on_update(keeps_memory=keeps_memory, has_other_store=has_store and not has_own_disk)
+    if _has_own_cache(scheduler):
+        scheduler.tree_cache.generation += 1
 
 
 def _attempt(step: Hook, updater: Any, request: Any, *, keeps_memory: bool) -> Any:
-    _on_attempt(updater.scheduler, keeps_memory=keeps_memory)
+    _on_attempt(scheduler := updater.scheduler, keeps_memory=keeps_memory)
     reply = step(updater, request)
-    if updater.scheduler.tree_cache.engine_name.hides_memory:
-        updater.scheduler.flush_cache(empty_cache=False)
+    # At `gated` the ranks may have to agree on a flush first, so the old KV is left to be evicted.
+    if scheduler.aginfer_name.hides_memory and _has_own_cache(scheduler):
+        scheduler.flush_cache(empty_cache=False)
     return reply
 
 
-@seams.around(SchedulerWeightUpdaterManager, "update_weights_from_disk")
-@seams.around(SchedulerWeightUpdaterManager, "update_weights_from_distributed")
-@seams.around(SchedulerWeightUpdaterManager, "update_weights_from_tensor")
-@seams.around(SchedulerWeightUpdaterManager, "update_weights_from_ipc")
-@seams.around(SchedulerWeightUpdaterManager, "plugin_weight_update")
+@_everywhere.around(SchedulerWeightUpdaterManager, "update_weights_from_disk")
+@_everywhere.around(SchedulerWeightUpdaterManager, "update_weights_from_distributed")
+@_everywhere.around(SchedulerWeightUpdaterManager, "update_weights_from_tensor")
+@_everywhere.around(SchedulerWeightUpdaterManager, "update_weights_from_ipc")
+@_everywhere.around(SchedulerWeightUpdaterManager, "plugin_weight_update")
 def _(load: Hook, updater: Any, request: Any) -> Any:
     return _attempt(load, updater, request, keeps_memory=not request.flush_cache)
 
 
-@seams.around(SchedulerWeightUpdaterManager, "begin_weight_update")
+@_everywhere.around(SchedulerWeightUpdaterManager, "begin_weight_update")
 def _(begin: Hook, updater: Any, request: Any) -> Any:
     return _attempt(begin, updater, request, keeps_memory=True)
 
 
-@seams.around(SchedulerWeightUpdaterManager, "end_weight_update")
+@_everywhere.around(SchedulerWeightUpdaterManager, "end_weight_update")
 def _(end: Hook, updater: Any, request: Any) -> Any:
     """Each load has said whether memory is to be kept. A trainer that writes the weights itself has no way to."""
     return _attempt(end, updater, request, keeps_memory=bool(updater._session and updater._session.loaded_weights))
 
 
-@seams.around(SchedulerWeightUpdaterManager, "check_weights")
+@_everywhere.around(SchedulerWeightUpdaterManager, "check_weights")
 def _(check: Hook, updater: Any, request: Any) -> Any:
     if request.action == "reset_tensors":
         return _attempt(check, updater, request, keeps_memory=False)
     return check(updater, request)
 
 
-@seams.around(Scheduler, "handle_generate_request")
-def _(handle: Hook, scheduler: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-    """SGLang refuses a flush while requests run. Until one succeeds, new requests get a tree of their own."""
-    if (cache := scheduler.tree_cache).engine_name.hides_memory:
-        request.extra_key = f"aginfer-{cache.generation}-{request.extra_key or ''}"
-    return handle(scheduler, request, *args, **kwargs)
+@_everywhere.around(SchedulerWeightUpdaterManager, "release_memory_occupation")
+def _(release: Hook, updater: Any, request: Any) -> Any:
+    if _has_own_cache(updater.scheduler):
+        _finish_transfers(updater.scheduler)
+    reply = release(updater, request)
+    # What comes back in their place is whatever the memory holds by then.
+    if GPU_MEMORY_TYPE_WEIGHTS in updater.offload_tags:
+        _on_attempt(updater.scheduler, keeps_memory=True)
+    return reply
+
+
+@_everywhere.around(Scheduler, "_maybe_namespace_elastic_radix_cache")
+def _(namespace: Hook, scheduler: Any, req: Any) -> None:
+    """Every request passes here, embeddings too. Its key names its tree in memory, and its pages in any store."""
+    namespace(scheduler, req)
+    if name := scheduler.aginfer_name.namespace:
+        req.extra_key = f"{req.extra_key or ''}|aginfer-{name}"
 
 
 def _finish_transfers(scheduler: Any) -> None:
@@ -70,25 +92,15 @@ def _finish_transfers(scheduler: Any) -> None:
         scheduler.tree_cache.finish_transfers()
 
 
-@seams.around(Scheduler, "flush_cache")
+@with_own_cache.around(Scheduler, "flush_cache")
 def _(flush_cache: Hook, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
     _finish_transfers(scheduler)
     if flushed := flush_cache(scheduler, *args, **kwargs):
-        scheduler.tree_cache.engine_name.on_flush()
+        scheduler.aginfer_name.on_flush()
     return flushed
 
 
-@seams.around(SchedulerWeightUpdaterManager, "release_memory_occupation")
-def _(release: Hook, updater: Any, request: Any) -> Any:
-    _finish_transfers(updater.scheduler)
-    reply = release(updater, request)
-    # What comes back in their place is whatever the memory holds by then.
-    if GPU_MEMORY_TYPE_WEIGHTS in updater.offload_tags:
-        _on_attempt(updater.scheduler, keeps_memory=True)
-    return reply
-
-
-@seams.around(Scheduler, "process_paused_linker_io")
+@with_own_cache.around(Scheduler, "process_paused_linker_io")
 def _(paused_step: Hook, scheduler: Any) -> None:
     paused_step(scheduler)
     if scheduler.tree_cache.transfers_in_flight():

@@ -25,7 +25,9 @@ class EngineName:
         self.on_start(secrets.token_hex())
         self.hides_memory = False
         """Whether HBM and DRAM hold KV of earlier weights that nobody asked to keep."""
-        self._cache_is_mixed = self._is_updated = False
+        self.namespace = ""
+        """What requests are cached under, for as long as KV of earlier weights is within their reach."""
+        self._cache_is_mixed = self._is_updated = self._has_other_store = False
         self._mark: Path | None = None
         """The file that would retire the name that a restart arrives at."""
         self._started_at = time.time()
@@ -50,11 +52,14 @@ class EngineName:
         self.text, self._mark = name, mark
         _log.info("aginfer: disk pages are named %s, from %s", self.text, parts)
 
-    def on_update(self, *, keeps_memory: bool) -> None:
-        """Before any attempt to change the weights."""
+    def on_update(self, *, keeps_memory: bool, has_other_store: bool = False) -> None:
+        """Before any attempt to change the weights. Another store than the plugin's names pages by requests alone."""
         self._rename()
         self._is_updated = self._cache_is_mixed = True
         self.hides_memory |= not keeps_memory
+        self._has_other_store |= has_other_store
+        if not keeps_memory or self._has_other_store:
+            self.namespace = self.text
         if self._mark:
             # A disk that has stalled must not stop the scheduler.
             threading.Thread(target=_retire, args=[self._mark], daemon=True).start()
@@ -64,6 +69,8 @@ class EngineName:
         if self._cache_is_mixed:
             self._rename()
             self._cache_is_mixed = self.hides_memory = False
+            if not self._has_other_store:
+                self.namespace = ""
 
     def _rename(self) -> None:
         self.text = self._unrepeatable = digest(self._unrepeatable)
