@@ -32,6 +32,7 @@ def test_the_engine_imports_only_the_protocol_and_its_own_rules_from_the_daemon(
         "aginfer.control_token",
         "aginfer.errors",
         "aginfer.levels",
+        "aginfer.origins",
         "aginfer.protocol",
         "aginfer.rules",
     }

@@ -2,8 +2,6 @@
 
 import hashlib
 import hmac
-import ipaddress
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -11,14 +9,13 @@ from starlette.exceptions import HTTPException
 
 from aginfer.classes_file import Classes
 from aginfer.errors import DeploymentError
+from aginfer.origins import AUTHORITY, ORIGIN, address_of, host_in, is_local, is_local_origin
 from aginfer.proxy.headers import Headers
 from aginfer.proxy.isolation import Isolation
 from aginfer.scheduler.programs import TrafficClass
 
 NO_KEY = "none"
 DIGEST_DIGITS = 12
-_HOST = r"(?P<host>\[[0-9a-f:.]+\]|[\w.-]+)(?::\d+)?"
-_AUTHORITY, _ORIGIN = re.compile(_HOST), re.compile(rf"[a-z][a-z0-9+.-]*://{_HOST}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,40 +117,22 @@ class Origins:
         """Raises DeploymentError."""
         self._listed = {origin.strip().lower().rstrip("/") for origin in (listed or "").split(",")} - {""}
         for origin in self._listed - {"*"}:
-            if not _ORIGIN.fullmatch(origin):
+            if not ORIGIN.fullmatch(origin):
                 raise DeploymentError(f"--allow-origins takes origins such as https://app.example, and not {origin!r}")
-        self._listed_hosts = {_host_in(_ORIGIN, origin) for origin in self._listed}
-        self._listens_locally = _is_local(listen_host)
+        self._listed_hosts = {host_in(ORIGIN, origin) for origin in self._listed}
+        self._listens_locally = is_local(listen_host)
 
     def check(self, method: str, headers: Mapping[str, str]) -> None:
         """Raises 403."""
         if "*" in self._listed:
             return
         if (origin := headers.get("origin")) is not None:
-            if origin.lower() not in self._listed and not _is_local(_host_in(_ORIGIN, origin)):
+            if origin.lower() not in self._listed and not is_local_origin(origin):
                 raise HTTPException(403, "a page of this origin needs an API key, or to be listed in --allow-origins")
-        elif method in ("GET", "HEAD") and self._may_be_rebound(_host_in(_AUTHORITY, headers.get("host", ""))):
+        elif method in ("GET", "HEAD") and self._may_be_rebound(host_in(AUTHORITY, headers.get("host", ""))):
             raise HTTPException(403, "this `Host` needs an API key, or its origin to be listed in --allow-origins")
 
     def _may_be_rebound(self, host: str) -> bool:
         """A site that points its own name at loopback is of the same origin, so a browser sends none with its GETs."""
-        is_public_name = "." in host and _address(host) is None and not _is_local(host)
+        is_public_name = "." in host and address_of(host) is None and not is_local(host)
         return self._listens_locally and is_public_name and host not in self._listed_hosts
-
-
-def _host_in(pattern: re.Pattern[str], text: str) -> str:
-    """Text that is not understood stands for itself, and so for no local host."""
-    match = pattern.fullmatch(text.lower())
-    return match["host"].strip("[]") if match else f"{text}?"
-
-
-def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        return ipaddress.ip_address(host)
-    except ValueError:
-        return None
-
-
-def _is_local(host: str) -> bool:
-    address = _address(host)
-    return address.is_loopback if address else host.rpartition(".")[2] == "localhost"
