@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from pathlib import Path
 
 from aiohttp import web
 
@@ -13,10 +12,9 @@ from harness.daemons import run_daemon, stack
 from harness.engines import shared_engine
 from harness.fake_engine import CHAT, FakeEngine, fake_engine
 from harness.holding import busy_stack, hold
-from harness.processes import TOKEN, free_port
+from harness.processes import TOKEN, free_port, scratch
 from harness.stages import main, until
 
-CLASSES = Path(__file__).parents[2] / "examples/classes.toml"
 TIMED_PREFILL = {"steps": 10, "tokens": 10_000, "attended": 0, "seconds": 1.0}
 
 
@@ -110,7 +108,9 @@ async def stage_a_slow_prefill_is_busy():
 
 async def stage_each_held_turn_has_its_own_reason():
     stored = [f"stored-{number}" for number in range(5)]
-    async with busy_stack("--classes", CLASSES) as (daemon, engine), watching(daemon) as page:
+    # Beside a heavier class they would all find this engine full, and have that one reason.
+    (classes := scratch() / "classes.toml").write_text('[[class]]\nname = "interactive"\ntarget_wait_s = 2\n')
+    async with busy_stack("--classes", classes) as (daemon, engine), watching(daemon) as page:
         add_disk(engine)
         for name in stored:
             own(engine, name, 1024, "disk")
