@@ -62,6 +62,9 @@ async def stage_the_drain_runs_out():
 
     async with fake_engine() as engine, run_daemon(engine.url, "--drain-s", 0.2, healthy=False) as daemon:
         engine.generate = never_finish
+        # With room for six replies of unknown length, the gate holds none of them.
+        engine.state["ranks"][0]["tiers"]["hbm"]["capacity_tokens"] = 10**6
+        await daemon.has_read_the_state()
         async with connection(daemon) as (reader, writer), daemon.stream("POST", "/generate?begun", json={}) as begun:
             writer.write(head(b"/generate", b"content-length: 100") + b"{")
             unanswered = {route: asyncio.create_task(daemon.post(route, json=CHAT)) for route in ROUTES}
