@@ -1,10 +1,12 @@
 import json
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 from msgspec.structs import replace
 
 from aginfer.lab.bench.records import TurnRecord
+from aginfer.lab.bench.result import read_idle_costs
 from aginfer.lab.bench.settings import STANDARD
 from aginfer.lab.bench.workload import Workload
 from aginfer.lab.simulator import run as runs
@@ -51,6 +53,14 @@ def test_a_turn_alone_takes_its_idle_time():
     record = rig.turn("a", 8000, 100)
     expected_s = Hardware(prefill_context_s=0).idle_costs.turn_s(8000, 0, 100)
     assert record.done_s == pytest.approx(expected_s, rel=1e-3) and record.cached_tokens == 0
+
+
+@pytest.mark.parametrize("tokens", [16_384, 32_768, 62_464])
+def test_the_default_costs_are_near_those_measured_on_an_idle_h200(tokens):
+    measured = read_idle_costs(Path(__file__).parents[2] / "results/gpu/96-programs/aginfer-job-seed0.json")
+    turn = Rig(Hardware()).turn("a", tokens, 100)
+    assert turn.first_token_s == pytest.approx(measured.first_token_s(tokens, 0), rel=0.2)
+    assert turn.done_s == pytest.approx(measured.turn_s(tokens, 0, 100), rel=0.2)
 
 
 def test_prefill_stalls_decode():
