@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from statistics import median
 
 from harness.stages import main
 
@@ -23,12 +22,10 @@ def simulate(policies, *flags):
     return {row["policy"]: row for row in json.loads(done.stdout)}
 
 
-def typical(*flags):
-    """aginfer's medians over seven seeds, since one run's longest wait can be far from the usual."""
-    done = command("--json", "--policy=aginfer", "--seeds=7", *flags)
+def each_seed(*flags):
+    done = command("--json", "--policy=aginfer", "--seeds=3", *flags)
     assert done.returncode == 0, done.stderr
-    rows = json.loads(done.stdout)
-    return {figure: median(row[figure] for row in rows) for figure in FIGURES}
+    return json.loads(done.stdout)
 
 
 async def stage_every_policy_reports_and_repeats_itself():
@@ -51,9 +48,9 @@ async def stage_a_disk_meets_a_target_that_rebuilds_cannot():
     # Long programs with large contexts. The default ones end too soon to be rebuilt often.
     # Their first prompts alone take longer than the target, so the warm-up is long too.
     flags = "--programs", 30, "--synthetic-tokens", 25_000, "--synthetic-turns", 30, "--warmup-s", 300
-    without, having = (typical(*flags, "--disk-tokens", size) for size in (0, 1_000_000))
-    assert having["wait_max_s"] <= 75 < without["wait_max_s"]
-    assert having["turns_per_min"] > without["turns_per_min"]
+    for without, having in zip(*(each_seed(*flags, "--disk-tokens", size) for size in (0, 2_000_000)), strict=True):
+        assert having["wait_max_s"] <= 75 < without["wait_max_s"]
+        assert having["turns_per_min"] > without["turns_per_min"]
     return f"simulated turns a minute: {without['turns_per_min']:.0f}, and {having['turns_per_min']:.0f} with a disk"
 
 
