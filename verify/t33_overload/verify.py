@@ -4,9 +4,10 @@ import asyncio
 from pathlib import Path
 
 from harness.apis import ROUTES, request_body
-from harness.clients import tokens
-from harness.daemons import stack
+from harness.clients import greedy, tokens
+from harness.daemons import run_daemon, stack
 from harness.engines import shared_engine
+from harness.fake_engine import fake_engine
 from harness.holding import busy_stack, hold
 from harness.overload import COLD_TOKENS, overload
 from harness.stages import main, until
@@ -78,6 +79,34 @@ async def stage_the_real_engine_reports_its_timings_and_serves_a_cold_turn_under
         assert all(rank[kind][field] > 0 for kind in ("prefill", "decode") for field in ("steps", "tokens", "seconds"))
         assert await daemon.metric("class_gpu_seconds_total") > 0 and warm
         return f"held for {cold.headers['x-aginfer-wait-ms']} ms"
+
+
+async def stage_a_person_does_not_wait_behind_short_prompts_with_long_replies():
+    async with stack(shared_engine(disk=False), "--classes", CLASSES) as (daemon, _):
+        batch = [asyncio.create_task(daemon.turn(f"batch{number}", tokens(24), 900)) for number in range(60)]
+
+        async def is_queued():
+            return await daemon.metric("held_requests") > 50 and await daemon.metric("load") > 0.3
+
+        await until(is_queued, "the queue is at the gate, and shows in the load")
+        body = {"input_ids": tokens(24), "sampling_params": greedy(4)}
+        reply = await daemon.post("/generate", json=body, headers={"x-aginfer-class": "interactive"})
+        assert reply.is_success and not any(turn.done() for turn in batch)
+        for turn in batch:
+            turn.cancel()
+        return f"answered in {reply.elapsed.total_seconds():.1f} s"
+
+
+async def stage_a_new_daemon_holds_turns_until_the_engine_has_answered():
+    async with fake_engine() as engine:
+        engine.awake.clear()
+        async with run_daemon(engine.url, healthy=False) as daemon:
+            held = [await send(daemon, f"retry{number}") for number in range(10)]
+            assert {program["held_for"] for program in (await daemon.programs()).values()} == {"no_state"}
+            assert not engine.requests
+            engine.awake.set()
+            assert all(reply.is_success for reply in await asyncio.gather(*held))
+            assert not await daemon.metric("gate_wait_seconds_count", grounds="open")
 
 
 if __name__ == "__main__":

@@ -69,7 +69,8 @@ class ControlLoop:
         is_blind, now, self._next_pass_at = self._is_blind(), self._clock.time(), math.inf
         self.tracker.review(now)
         view, deadline = None if is_blind else self._view, self.policy.settings.deadline
-        if is_blind or view:
+        # Orders from a view that a failed reading has put in doubt would be work for an engine that nobody needs.
+        if is_blind or (view and (self._waiters or not self._failed_readings)):
             decisions = self.policy.decide(view, now)
         else:
             decisions = Decisions([Admission(turn, "deadline") for turn in self._waiters if deadline(turn) <= now])
