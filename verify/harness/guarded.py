@@ -15,8 +15,6 @@ KEY = "sk-the-key"
 """The one key is also the admin key, so nothing but the proxy stands between a client and the admin routes."""
 BEARER = {"authorization": f"Bearer {KEY}"}
 AUTHORISED = f"authorization: Bearer {KEY}".encode()
-ANY_MODEL = {"model": None}
-"""For a body on Responses, which checks the model's name. SGLang renames its model when it loads other weights."""
 DISK_BYTES = 4_000_000
 DAEMON_ENV = {"AGINFER_ENGINE_API_KEY": KEY}
 # With one thread it keeps its pace while the harness and a daemon share its cores.
@@ -70,6 +68,11 @@ async def guarded_stack(*flags):
     guarded = guarded_engine()
     async with guarded.client() as engine, guarded_daemon(guarded.url, *flags, port=guarded.daemon_port) as daemon:
         yield daemon, engine
+
+
+async def served_model(client, key):
+    """For a body on Responses, which checks the model's name. SGLang renames its model when it loads other weights."""
+    return {"model": (await client.get("/v1/models", headers=key)).json()["data"][0]["id"]}
 
 
 async def load_weights(engine, model, **options):

@@ -19,7 +19,7 @@ from harness.daemons import run_daemon, webhook_sink
 from harness.engines import HBM_TOKENS
 from harness.fake_engine import CHAT, fake_engine
 from harness.faults import DAMAGES, QUICK_FAULTS, engine_restarted, unwritable
-from harness.guarded import ANY_MODEL, DISK_BYTES, guarded_engine, load_weights
+from harness.guarded import DISK_BYTES, guarded_engine, load_weights, served_model
 from harness.holding import busy_stack, hold
 from harness.models import random_model
 from harness.processes import scratch
@@ -67,7 +67,7 @@ async def run_seeded_faults(codec, agents):
     rng.shuffle(faults)
     async with fault_rig(codec) as rig:
         await agents.learn_answers(rig.engine)
-        body = request_body("/v1/responses", "Hi") | ANY_MODEL
+        body = request_body("/v1/responses", "Hi") | await served_model(rig.daemon, ALICE)
         stored = (await rig.daemon.post("/v1/responses", json=body, headers=ALICE)).raise_for_status()
         async with agents.running(rig.daemon):
             await agents.are_served(24)

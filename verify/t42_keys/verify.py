@@ -15,7 +15,7 @@ from harness.clients import EngineClient, tokens
 from harness.daemons import run_daemon
 from harness.engines import NO_DISK, own_engine
 from harness.fake_engine import CHAT, fake_engine
-from harness.guarded import ANY_MODEL, BEARER, KEY, guarded_daemon, guarded_stack
+from harness.guarded import BEARER, KEY, guarded_daemon, guarded_stack, served_model
 from harness.models import with_a_bad_tensor
 from harness.processes import scratch
 from harness.stages import main, until
@@ -35,7 +35,7 @@ async def shared_by_keys(level):
 
 
 async def ask(daemon, key, route, text, new_tokens=4, **fields):
-    body = request_body(route, text, new_tokens) | (ANY_MODEL if route == RESPONSES else {})
+    body = request_body(route, text, new_tokens) | (await served_model(daemon, key) if route == RESPONSES else {})
     reply = await daemon.post(route, json=body | fields, headers=key)
     assert reply.status_code == 200, reply.text
     return reply
@@ -48,7 +48,9 @@ def outcome(reply):
 
 
 async def uses_of(daemon, key, response_id):
-    continuing = request_body(RESPONSES, "And?") | ANY_MODEL | {"previous_response_id": response_id}
+    continuing = (
+        request_body(RESPONSES, "And?") | await served_model(daemon, key) | {"previous_response_id": response_id}
+    )
     return [
         await daemon.get(f"{RESPONSES}/{response_id}", headers=key),
         await daemon.post(f"{RESPONSES}/{response_id}/cancel", headers=key),
@@ -160,7 +162,8 @@ async def stage_a_gated_engine_keeps_embeddings_apart_and_forgets_old_weights():
     """It has SGLang's own cache and its own store on disk."""
     flags = "--is-embedding", "--enable-session-radix-cache", "--hicache-storage-backend", "file"
     flags += "--hicache-write-policy", "write_through", "--hicache-storage-prefetch-policy", "wait_complete"
-    flags += "--api-key", KEY, "--admin-api-key", KEY
+    # One step for a whole prompt, or the engine's totals could be read between its chunks.
+    flags += "--api-key", KEY, "--admin-api-key", KEY, "--chunked-prefill-size", 1024
     folder, prompt = scratch(), tokens(643)
     with own_engine(*flags, env=NO_DISK | {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(folder)}) as own:
         async with (
