@@ -210,6 +210,17 @@ def test_json_has_a_row_for_each_policy_load_and_seed():
     assert {(row["policy"], row["version"], row["simulated"]) for row in rows} == {("stock", 1, True)}
 
 
+def test_in_a_job_every_policy_does_the_same_turns_and_the_table_says_when_it_ended():
+    flags = ["--job-s", "5", "--programs", "30", "--dram-tokens", "50000", "--policy", "aginfer", "--policy", "stock"]
+    rows, table = (
+        json.loads(CliRunner().invoke(simulate, [*flags, "--json"]).stdout),
+        CliRunner().invoke(simulate, flags),
+    )
+    assert rows[0]["turns"] == rows[1]["turns"] and not any(row["still_waiting"] for row in rows)
+    for row in rows:
+        assert 5 < row["job_mean_done_s"] < row["job_done_s"] and f"{row['job_done_s']:.1f} s" in table.stdout
+
+
 def test_an_open_loop_ends_with_its_trace(tmp_path):
     lines = [{"timestamp": at, "input_length": 1024, "output_length": 4, "hash_ids": [1, 2]} for at in (0, 5000)]
     (trace := tmp_path / "chat.json").write_text(json.dumps(lines))

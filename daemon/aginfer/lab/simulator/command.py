@@ -21,7 +21,7 @@ from aginfer.lab.bench.workload import Workload
 from aginfer.lab.simulator.agents import Clients
 from aginfer.lab.simulator.daemon import Lever
 from aginfer.lab.simulator.hardware import Hardware
-from aginfer.lab.simulator.report import Run, figures_table, save_plot, sweep_chart, to_json
+from aginfer.lab.simulator.report import Run, figures_table, job_table, save_plot, sweep_chart, to_json
 from aginfer.lab.simulator.run import POLICIES, Setup, run
 from aginfer.option_types import SECONDS, TARGET_WAIT, FiniteRange
 from aginfer.protocol import CODECS
@@ -165,11 +165,15 @@ def simulate(
         )
     ]
 
-    title = f"Simulated: {workload.source}, {runs[0].summary.window_s:.4g} s, {seeds} seed{'s' * (seeds > 1)}"
+    job_s = workload.settings.job_s
+    length = f"a job of {job_s:g} s" if job_s else f"{runs[0].summary.window_s:.4g} s"
+    title = f"Simulated: {workload.source}, {length}, {seeds} seed{'s' * (seeds > 1)}"
     if as_json:
         click.echo(to_json(runs), nl=False)
     else:
         Console(highlight=False).print(Text(title, "bold"), figures_table(runs))
+        if job_s:
+            Console(highlight=False).print(job_table(runs))
         for each in runs:
             print_breakdowns(Console(highlight=False), each.summary, f"{each.policy}, seed {each.seed}")
         if len(loads) > 1:

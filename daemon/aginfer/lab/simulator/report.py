@@ -81,6 +81,17 @@ def figures_table(runs: Sequence[Run]) -> Table:
     return table
 
 
+def job_table(runs: Sequence[Run]) -> Table:
+    table = Table("Policy", box=box.SIMPLE, pad_edge=False)
+    for heading in ("Programs", "Job done", "Mean slot done", "Each output token, p90"):
+        table.add_column(heading, justify="right")
+    for point in _points(runs):
+        ends = (f"{point.mean(figure):,.1f} s" for figure in ("job_done_s", "job_mean_done_s"))
+        token_s = point.mean("time_per_output_token_p90_s")
+        table.add_row(point.policy, str(point.programs or "-"), *ends, f"{token_s:.3f} s")
+    return table
+
+
 def sweep_chart(runs: Sequence[Run]) -> Table:
     points = _points(runs)
     most_output = max(point.mean("output_tokens_per_s") for point in points) or 1.0
