@@ -35,8 +35,8 @@ async def managed(pools, *flags, steps=240, **options):
     """Yields the engine for checks of its own, and then runs those that all must pass."""
     with in_place_of_shared(*flags, **options) as own:
         async with own.client() as engine:
-            support = (await engine.state())["support"]
-            assert support == {"level": "managed", "reason": f"the plugin moves every pool: {pools}"}
+            support, reason = (await engine.state())["support"], f"the plugin moves every pool: {pools}"
+            assert support == {"level": "managed", "reason": reason, "isolates_keys": True}
         yield own
         for round_trip in (through_dram, through_disk):
             async with own.client() as engine:
