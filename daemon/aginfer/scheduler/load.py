@@ -65,10 +65,12 @@ class LoadMeter:
     def _carried_tokens(self, snapshot: Snapshot, share: float, target_s: float) -> float:
         """Memory carries the working set, and as much more as can be brought in within the target."""
         rank = snapshot.rank
-        tokens_per_s = share / snapshot.rebuild_token_s if snapshot.rebuild_token_s else 0.0
-        if (trip_token_s := rank.disk_read_token_s + rank.disk_write_token_s) and not rank.disk_fault:
-            tokens_per_s = max(tokens_per_s, 1 / trip_token_s)
-        return self._settings.memory_share * memory_tokens(rank) + target_s * tokens_per_s or 1.0
+        more_tokens = target_s * share / snapshot.rebuild_token_s if snapshot.rebuild_token_s else 0.0
+        # One pace stands in for the other until both are known.
+        read_s, write_s = rank.disk_read_token_s, rank.disk_write_token_s
+        if (trip_s := (read_s or write_s) + (write_s or read_s)) and "disk" in rank.tiers and not rank.disk_fault:
+            more_tokens = max(more_tokens, min(rank.tiers["disk"].capacity_tokens, target_s / trip_s))
+        return self._settings.memory_share * memory_tokens(rank) + more_tokens or 1.0
 
 
 def _by_batches(gate: Gate, target_s: float) -> float:
