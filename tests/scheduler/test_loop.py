@@ -113,3 +113,19 @@ def test_a_reload_applies_to_the_turns_that_are_held(reloaded):
     assert len(world.admitted()) == 2
     world.loop.set_classes(reloaded)
     assert len(world.admitted()) == 10
+
+
+@pytest.mark.parametrize("has_traffic", [False, True])
+def test_only_traffic_makes_work_for_an_engine_that_has_died(has_traffic):
+    world = World()
+    world.serve("idle", 1000)
+    world.decide()
+    world.passes.clear()
+    world.clock.now += 11
+    world.loop.on_failed_reading(is_lasting=False)
+    if has_traffic:
+        world.loop.finish(world.send("caller", 100), None)
+    world.clock.run_until(world.clock.now + 0.25)
+    world.loop.on_failed_reading(is_lasting=False)
+    world.clock.run_until(world.clock.now + 1)
+    assert [hint.context for each in world.passes for hint in each.hints] == ["caller"] * has_traffic

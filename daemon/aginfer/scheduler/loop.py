@@ -159,6 +159,8 @@ class ControlLoop:
         """`tell` is called once, at once if the turn is not held, and never if it finishes first."""
         is_blind, turn.expected_output_tokens = self._is_blind(), self.tracker.replies.expected_tokens(turn)
         self._waiters[turn] = tell
+        if is_blind or self._failed_readings:
+            self.policy.arrivals.add(turn.context.id)
         admissions = self.policy.on_arrival(turn, self._clock.time(), is_blind=is_blind)
         self._admit(admissions)
         # A cold turn needs a pass to get its place in line.

@@ -45,11 +45,12 @@ class Policy:
         self._ranks: list[_Rank] = []
         """Empty while there is no view to act on."""
         self._rank_count = 1
-        self._arrivals: set[str] = set()
+        self.arrivals: set[str] = set()
+        """The contexts whose turns came since the last pass, while the engine was not answering."""
 
     def decide(self, view: EngineView | None, now: float) -> Decisions:
         tracker, earlier, self._view = self.tracker, self._view, view
-        arrivals, self._arrivals, ended = self._arrivals, set(), tracker.take_ended()
+        arrivals, self.arrivals, ended = self.arrivals, set(), tracker.take_ended()
         if view is None:
             return self._decide_blind(arrivals, now)
         if len(view.state.ranks) != self._rank_count:
@@ -90,7 +91,6 @@ class Policy:
 
     def on_arrival(self, turn: Turn, now: float, *, is_blind: bool) -> list[Admission]:
         if is_blind:
-            self._arrivals.add(turn.context.id)
             return [Admission(turn, "open")]
         return self._take(turn, now) if self._ranks else []
 
