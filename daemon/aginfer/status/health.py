@@ -1,6 +1,7 @@
 """Whether the daemon is well, what it does not know, and when it should stop trying."""
 
 import time
+from collections.abc import Callable
 
 from aginfer.link.queue import IntentQueue
 from aginfer.link.sender import Sender
@@ -38,12 +39,21 @@ def unknown_figures(loop: ControlLoop, reuse: Reuse) -> dict[str, str]:
 
 
 class Health:
-    def __init__(self, settings: Settings, loop: ControlLoop, queue: IntentQueue, sender: Sender, reuse: Reuse) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        loop: ControlLoop,
+        queue: IntentQueue,
+        sender: Sender,
+        reuse: Reuse,
+        classes_fault: Callable[[], str | None] = lambda: None,
+    ) -> None:
         self._settings = settings
         self._loop = loop
         self._queue = queue
         self._sender = sender
         self._reuse = reuse
+        self._classes_fault = classes_fault
 
     @property
     def engine_ready(self) -> bool:
@@ -67,10 +77,12 @@ class Health:
     def report(self) -> dict[str, object]:
         failures, load = self._sender.consecutive_failures, measured_load(self._loop)
         disk_fault = view.disk_fault if (view := self._loop.view) else None
+        classes_fault = self._classes_fault()
         return {
-            "status": "ok" if self.engine_ready and not failures and not disk_fault else "degraded",
+            "status": "ok" if self.engine_ready and not (failures or disk_fault or classes_fault) else "degraded",
             **level_fields(self._loop),
             "disk_fault": disk_fault,
+            "classes_fault": classes_fault,
             "state": "unknown" if load is None else "overloaded" if load.ratio > 1 else "normal",
             "load": load and round(load.ratio, 3),
             "expected_wait_s": load and round(load.expected_wait_s, 1),
