@@ -1,4 +1,4 @@
-"""Real, patched SGLang for the stages. One engine is shared, since each takes most of a minute to start.
+"""Real, patched SGLang for the stages. One engine is shared, since each takes long to start.
 
 To run stages against an engine of your own, as on a GPU, set VERIFY_ENGINE_URL, and set VERIFY_DAEMON_PORT to the
 port in its AGINFER_NOTIFY_URL.
@@ -22,8 +22,11 @@ STATE_SLOTS = 12
 SMALL_STATE_POOL = "--max-mamba-cache-size", STATE_SLOTS
 AUDITS = {"SGLANG_ENABLE_TREE_CACHE_SANITY_CHECK": "1"}
 """With this an engine checks its tree, both pools and the ledger whenever it idles, and dies of any fault."""
-_PATHS = str(Path(__file__).with_name("stalling")), os.environ.get("PYTHONPATH")
-STALLABLE = {"PYTHONPATH": os.pathsep.join(filter(None, _PATHS))}
+_PATHS = str(Path(__file__).with_name("engine_site")), os.environ.get("PYTHONPATH")
+SITE = {"PYTHONPATH": os.pathsep.join(filter(None, _PATHS)), "VERIFY_FORK": os.environ.get("VERIFY_FORK", "1")}
+"""Gives an engine a disk that can go wrong, and a start in a third of the time."""
+SPAWNING = {"VERIFY_FORK": ""}
+"""With this an engine starts its workers as a user's does, so that they inherit no state."""
 
 
 @dataclass
@@ -53,7 +56,7 @@ def start_engine(*flags, model=None, env=None, disk_dir=None, codec="none", resp
     options += ["--aginfer-notify-url", f"http://127.0.0.1:{daemon_port}", "--kv-codec", codec]
     flags = "--served-model-name", "default", *["--enable-response-store"] * response_store, *flags
     command = [*AGINFER, "engine", *options, "--", "--max-total-tokens", HBM_TOKENS, *flags]
-    process = Process(command, AUDITS | STALLABLE | A_DISK | (env or {}))
+    process = Process(command, AUDITS | SITE | A_DISK | (env or {}))
     process.wait_for_url(f"http://127.0.0.1:{port}/ready")
     return Engine(f"http://127.0.0.1:{port}", daemon_port, process, disk_dir)
 
@@ -86,5 +89,5 @@ def shared_engine(*, disk=True):
     if url := os.environ.get("VERIFY_ENGINE_URL"):
         return Engine(url, int(os.environ["VERIFY_DAEMON_PORT"]))
     if disk not in _shared or not _shared[disk].process.alive:
-        _shared[disk] = start_engine(env={} if disk else NO_DISK)
+        _shared[disk] = start_engine(env=(SPAWNING if os.environ.get("CI") else {}) if disk else NO_DISK)
     return _shared[disk]

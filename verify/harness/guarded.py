@@ -8,7 +8,7 @@ import functools
 
 from harness.clients import EngineClient
 from harness.daemons import run_daemon
-from harness.engines import AUDITS, STALLABLE, Engine, start_engine
+from harness.engines import AUDITS, SITE, Engine, start_engine
 from harness.processes import Process
 
 KEY = "sk-the-key"
@@ -40,7 +40,7 @@ class GuardedEngine(Engine):
     def relaunch(self):
         """Kill it, and start it again on the same port, weights and disk folder, without waiting."""
         self.process.kill()
-        self.process = Process(self.process.popen.args, AUDITS | STALLABLE | _ENV)
+        self.process = Process(self.process.popen.args, AUDITS | SITE | _ENV)
 
 
 @functools.cache

@@ -1,15 +1,22 @@
 """Small random models, whose answers change with any change to their KV."""
 
 import functools
+import hashlib
+import inspect
 import json
 import os
+import shutil
 import sys
+from importlib.metadata import version
+from pathlib import Path
 
+from filelock import FileLock
 from safetensors.numpy import load_file, save_file
 
 from harness.processes import Process, scratch
 
 TOKENIZER = os.environ.get("VERIFY_TOKENIZER", "HuggingFaceTB/SmolLM2-135M-Instruct")
+_KEPT = Path(sys.prefix, "random-models")
 _SMALL = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 WINDOW_TOKENS = 128
 _SLIDING = {
@@ -80,10 +87,15 @@ _SHAPES = {
 
 @functools.cache
 def random_model(shape="llama", seed=0):
-    folder = scratch()
-    with Process([sys.executable, "-m", "harness.models", shape, seed, folder]) as process:
-        assert process.popen.wait() == 0
-    return folder
+    """A copy of this process's own. The original is kept between runs, since it takes as long as an engine to make."""
+    recipe = _SHAPES[shape], seed, TOKENIZER, _TOOLS_AND_OPTIONS, inspect.getsource(_build), version("transformers")
+    original = _KEPT / hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]
+    with FileLock(f"{original}.lock"):
+        if not original.exists():
+            with Process([sys.executable, "-m", "harness.models", shape, seed, f"{original}.new"]) as process:
+                assert process.popen.wait() == 0
+            os.rename(f"{original}.new", original)
+    return shutil.copytree(original, scratch(), dirs_exist_ok=True)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""With this on its path, an engine's disk goes wrong while the tier's folder has a file that names the fault."""
+"""An engine's disk goes wrong while the tier's folder has a file that names the fault."""
 
 import errno
 import os
