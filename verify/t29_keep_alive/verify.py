@@ -148,6 +148,27 @@ async def stage_it_goes_on_from_the_gate_to_the_first_token():
             assert (await daemon.programs())[route]["turns"] == 1
 
 
+async def stage_none_follows_a_reply_that_ends_with_no_token():
+    failure = {"code": "server_error", "message": "too long"}
+    endings = [
+        ("/v1/responses", "response.failed", {"response": {"status": "failed", "error": failure}}),
+        ("/v1/responses", "response.completed", {"response": {"status": "completed", "output": []}}),
+        ("/v1/responses", "response.incomplete", {"response": {"status": "incomplete", "output": []}}),
+        ("/v1/messages", "error", {"error": failure}),
+    ]
+    async with fake_engine() as engine, run_daemon(engine.url, *QUICK, "--mode", "observe") as daemon:
+        for route, kind, fields in endings:
+            last = f"event: {kind}\ndata: {json.dumps({'type': kind} | fields)}\n\n".encode()
+            engine.generate = scripted(steps := asyncio.Queue())
+            client = Listener(daemon, route)
+            await client.hears_more()
+            steps.put_nowait(last)
+            await asyncio.sleep(0.15)
+            steps.put_nowait("end")
+            await client.done
+            assert client.received.endswith(last), kind
+
+
 async def stage_codex_gets_an_event_and_a_failed_response():
     async with busy_stack(*QUICK) as (daemon, _):
         client = Listener(daemon, "/v1/responses", originator="codex_exec")
