@@ -14,6 +14,7 @@ SLOTS = 100
 
 Total = Literal[
     "served_turns",
+    "abandoned_turns",  # Their clients left before any reply.
     "uncounted_turns",  # Served, with no usage in the reply.
     "output_tokens",
     "decoded_tokens",
