@@ -13,7 +13,6 @@ import structlog
 import uvicorn
 from starlette.routing import Route
 
-from aginfer.classes_file import read_classes
 from aginfer.cli.launch.host import listen
 from aginfer.control_token import own_token
 from aginfer.errors import DeploymentError
@@ -39,6 +38,7 @@ from aginfer.status.health import Health
 from aginfer.status.metrics import Gauges, Metrics
 from aginfer.status.page.notices import Status
 from aginfer.status.page.routes import Feed, page_routes
+from aginfer.status.reload import ClassesReloader
 from aginfer.status.routes import ControlRoutes
 from aginfer.status.sampler import Sampler
 
@@ -79,8 +79,7 @@ async def run_daemon(settings: Settings) -> int:
 class _Daemon:
     def __init__(self, settings: Settings, upstream: Upstream) -> None:
         self._settings = settings
-        self._reload_asked = asyncio.Event()
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reload_asked.set)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, lambda: self._reloader.ask())
         try:
             thresholds = Thresholds(settings.theta_lo, settings.theta_hi, settings.theta_crit)
         except ValueError as error:
@@ -94,12 +93,14 @@ class _Daemon:
         self._driver = Driver(policy, self._queue, self._sender, metrics)
         self._loop = self._driver.loop
         self._reader: StateReader = StateReader(self._source(), self._client.base_url, metrics.count_read)
-        self._health = Health(settings, self._loop, self._queue, self._sender, metrics.reuse)
+        self._health = Health(
+            settings, self._loop, self._queue, self._sender, metrics.reuse, lambda: self._reloader.fault
+        )
         self._loop.mode = settings.mode
         self._recorder = Recorder(settings.record, metrics) if settings.record else None
         self._proxy = Proxy(settings, self._loop, Relay(upstream), metrics, self._recorder)
-        if settings.classes:
-            self._proxy.set_classes(read_classes(settings.classes))
+        self._reloader: ClassesReloader = ClassesReloader(settings.classes, self._proxy.set_classes)
+        metrics.registry.register(self._reloader)
         metrics.registry.register(Gauges(self._loop, self._queue, self._sender, metrics, self._classes))
         self._sampler = Sampler(self._loop, metrics)
 
@@ -151,7 +152,7 @@ class _Daemon:
         async with self._client:
             reading = self._reader.run(self._loop, self._on_contact, partial(self._sender.count_failure, "state"))
             jobs = [reading, self._driver.run(), self._sender.run(), self._fuse(), log_summaries(self._queue)]
-            jobs += self._sampler.run(), self._reload_classes()
+            jobs += self._sampler.run(), self._reloader.run()
             if os.environ.get("NOTIFY_SOCKET"):
                 from aginfer.status.systemd import notify_systemd
 
@@ -168,20 +169,6 @@ class _Daemon:
         for result in results:
             if isinstance(result, DeploymentError):
                 raise result
-
-    async def _reload_classes(self) -> None:
-        while await self._reload_asked.wait():
-            self._reload_asked.clear()
-            if (path := self._settings.classes) is None:
-                log.info("nothing_to_reload", hint="SIGHUP reads the file of --classes again, and none was given")
-                continue
-            try:
-                classes = await asyncio.to_thread(read_classes, path)
-            except DeploymentError as error:
-                log.error("classes_not_reloaded", error=error.message, hint="the old classes stay")
-            else:
-                self._proxy.set_classes(classes)
-                log.info("classes_reloaded", classes=list(classes.by_name))
 
     async def _fuse(self) -> None:
         while not self._health.failure_is_sustained:

@@ -71,7 +71,7 @@ daemon_options = _together(
     option("--sustained-escalate-age-s", _AMOUNT, 300.0, "...if undelivered work is also this old."),
     option("--dump-dir", _FOLDER, Path(tempfile.gettempdir()), "Where it then leaves a dump."),
     option("--record", _FILE, None, "Append a trace of the traffic, without its text, to this file."),
-    option("--classes", _FILE, None, "A TOML file of traffic classes and their keys. SIGHUP reads it again."),
+    option("--classes", _FILE, None, "A TOML file of traffic classes and their keys. It is reread when it changes."),
     option("--keepalive-after-s", _AMOUNT, 45.0, "A stream that waits this long gets keep-alives. 0 turns them off."),
     option("--drain-s", _AMOUNT, 20.0, "On SIGTERM, how long replies in flight may go on."),
     option("--max-programs", _COUNT, 10000, "Past this, the longest-idle program of the key with the most is ended."),
