@@ -17,6 +17,11 @@ from aginfer.protocol import (
 
 _LEVEL_VARIABLE = "AGINFER_REQUIRE_LEVEL"
 _DISK_VARIABLE = "AGINFER_DISK_TIER"
+_ONE_COPY_VARIABLE = "AGINFER_ONE_COPY"
+
+_SWITCH = dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True)
+_SWITCH |= dict.fromkeys(("0", "false", "f", "no", "n", "off"), False)
+"""As the command line reads a flag's variable."""
 
 _OFF = None, False
 _OPTIONS: dict[str, tuple[tuple[object, ...], SupportLevel, str]] = {
@@ -94,6 +99,14 @@ def of_pools(pools: Collection[str]) -> Support:
     return Support("managed", f"the plugin moves every pool: {', '.join(pools)}")
 
 
+def one_copy_gain(pools: Collection[tuple[float, int]]) -> float:
+    """How many times the tokens a host's memory holds. Each pool is its bytes on one rank, and the ranks that share it.
+
+    All grow alike, the private ones too, since a context needs its part of each.
+    """
+    return sum(size for size, _ in pools) / sum(size / ranks for size, ranks in pools)
+
+
 def lowest(findings: Iterable[Support]) -> Support:
     """Of several at one level, the first gives the reason."""
     return min(findings, key=lambda support: SUPPORT_LEVELS.index(support.level), default=Support())
@@ -103,22 +116,31 @@ class Demands(NamedTuple):
     """What the operator has asked of an engine. One that cannot give it all does not start."""
 
     level: SupportLevel | None = None
-    codec: str = "none"
+    codec: str = "auto"
     disk: bool = False
+    one_copy: bool = True
+    """A wish and no demand, as the codec `auto` is."""
 
     @classmethod
     def from_variables(cls) -> "Demands":
-        level, codec = os.environ.get(_LEVEL_VARIABLE) or None, os.environ.get(CODEC_VARIABLE) or "none"
+        level, codec = os.environ.get(_LEVEL_VARIABLE) or None, os.environ.get(CODEC_VARIABLE) or "auto"
         if level is not None and level not in SUPPORT_LEVELS:
             raise ValueError(f"{_LEVEL_VARIABLE} is {level!r}, and must be one of {', '.join(SUPPORT_LEVELS)}")
         if codec not in CODECS:
             raise ValueError(f"{CODEC_VARIABLE} is {codec!r}, and must be one of {', '.join(CODECS)}")
         if not re.fullmatch(r"([0-9]+\.?[0-9]*(e[+-]?[0-9]{1,2})?)?", wear := os.environ.get(WEAR_VARIABLE, "")):
             raise ValueError(f"{WEAR_VARIABLE} is {wear!r}, and must be a number from 0 up")
-        return cls(level, codec, bool(os.environ.get(_DISK_VARIABLE)))
+        if (one_copy := _SWITCH.get((os.environ.get(_ONE_COPY_VARIABLE) or "1").strip().lower())) is None:
+            raise ValueError(f"{_ONE_COPY_VARIABLE} is {os.environ[_ONE_COPY_VARIABLE]!r}, and must be 1 or 0")
+        return cls(level, codec, bool(os.environ.get(_DISK_VARIABLE)), one_copy)
 
     def variables(self) -> dict[str, str]:
-        return {_LEVEL_VARIABLE: self.level or "", CODEC_VARIABLE: self.codec, _DISK_VARIABLE: "1" if self.disk else ""}
+        return {
+            _LEVEL_VARIABLE: self.level or "",
+            CODEC_VARIABLE: self.codec,
+            _DISK_VARIABLE: "1" if self.disk else "",
+            _ONE_COPY_VARIABLE: "1" if self.one_copy else "0",
+        }
 
     def unmet(self, support: Support, *, no_codec: str | None = None, no_disk: str | None = None) -> str | None:
         """The first that an engine cannot give, and why. The last two say what else than its level is in the way."""
@@ -126,8 +148,8 @@ class Demands(NamedTuple):
         if self.level and SUPPORT_LEVELS.index(support.level) < SUPPORT_LEVELS.index(self.level):
             return f"--require-level is {self.level}, and {at_most}"
         if support.level == "gated":
-            no_codec = no_disk = at_most
-        if self.codec != "none" and no_codec:
+            no_disk = at_most
+        if self.codec not in ("auto", "none") and no_codec:
             return f"--kv-codec is {self.codec}, and there can be no codec, since {no_codec}"
         if self.disk and no_disk:
             return f"--disk-gb is given, and there can be no disk tier, since {no_disk}"

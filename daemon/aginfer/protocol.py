@@ -18,8 +18,14 @@ EXIT_CONFIG = 78
 
 CODEC_VARIABLE = "AGINFER_KV_CODEC"
 WEAR_VARIABLE = "AGINFER_DISK_WRITE_GB_PER_DAY"
+FURTHER_DISKS_VARIABLE = "AGINFER_FURTHER_DISK_DIRS"
+"""A JSON list of the disk tier's folders, beyond the one that SGLang's own variable names."""
 CODEC_BITS = {"q8": 8, "q6": 6, "q4": 4}
-CODECS = "none", *CODEC_BITS
+"""The lossy codecs."""
+CODECS = "auto", "none", "exact", *CODEC_BITS
+"""`auto` is the exact codec wherever that can be had, and otherwise none."""
+EXACT_SAVED_BITS = 3.71875
+"""Of each number: half its exponent, less what the bases and the escapes take."""
 
 SIDE_MARK = " "
 """The engine knows a program's further contexts by its id, this and a number. No id contains it."""
@@ -46,6 +52,12 @@ class Support(Struct, frozen=True):
     reason: str = ""
     isolates_keys: bool = False
     """Whether the routes that take no `cache_salt` keep keys apart: by the salt's header, or by having no cache."""
+    sharing_ranks: int = 1
+    """The tensor-parallel ranks that share one copy of the host tier's KV."""
+    codec: str = "none"
+    """The one in use, so never `auto`."""
+    host_gain: float = 1.0
+    """How many times stock SGLang's tokens the same host memory holds, by one copy and the codec together."""
 
     def __str__(self) -> str:
         return f"{self.level}: {self.reason}" if self.reason else self.level
@@ -120,6 +132,8 @@ class RankState(Struct):
     disk_written_bytes: int = 0
     disk_allowance_tokens: int | None = None
     """What may be written now, if wear is limited."""
+    disk_limit_bytes_per_day: float | None = None
+    """What this data-parallel rank may write in a day, or None if wear is not limited."""
     max_running: int | None = None
     """The most requests that it decodes at once."""
 
@@ -135,7 +149,7 @@ class EngineState(Struct):
     ready: bool = True
     support: Support = Support()
     codec: str = "none"
-    """As it was asked for. The reason in `support` says what came of it."""
+    """As in `support`."""
 
 
 class Migration(Struct, frozen=True, kw_only=True):
@@ -221,6 +235,14 @@ class ApplyFailedEvent(Struct, tag_field="kind", tag="apply_failed"):
 
 
 Event = ThresholdEvent | ApplyFailedEvent
+
+
+def codec_gain(codec: str, kv_bits: int = 16, value_tile: int = 128) -> float:
+    """How many times the tokens the same bytes hold, in pages of 64. The exact codec takes bfloat16 and float32."""
+    if codec in CODEC_BITS:
+        # A page has two bounds for each key channel, and for each token's tile of value channels.
+        return max(1.0, kv_bits / (CODEC_BITS[codec] + kv_bits * (1 / 64 + 1 / value_tile)))
+    return kv_bits / (kv_bits - EXACT_SAVED_BITS) if codec != "none" and kv_bits >= 16 else 1.0
 
 
 def program_of_context(context: str) -> str:

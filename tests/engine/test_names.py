@@ -19,11 +19,13 @@ from pathlib import Path
 import pytest
 
 from aginfer_sglang.adapter import names
+from aginfer_sglang.adapter.names import capacity, codecs, general, scheduling
 
 ROOT = Path(__file__).parents[2]
-ADAPTER = sorted(set((ROOT / "engine/aginfer_sglang/adapter").rglob("*.py")) - {Path(names.__file__).resolve()})
+ADAPTER = sorted(file for file in (ROOT / "engine/aginfer_sglang/adapter").rglob("*.py") if file.parent.name != "names")
 SHARED = [ROOT / f"daemon/aginfer/{name}.py" for name in ("protocol", "rules", "levels")]
-LISTS = names.EVERYWHERE, names.IN_THE_SERVER, names.ON_A_CPU
+EVERYWHERE = general.NAMES, scheduling.NAMES, capacity.NAMES, codecs.NAMES
+LISTS = *EVERYWHERE, general.IN_THE_SERVER, general.ON_A_CPU
 LISTED = {
     name for each in LISTS for place, members in each.items() for name in re.findall(r"\w+", f"{place} {members}")
 }
@@ -132,9 +134,9 @@ def test_every_method_that_shadows_one_of_sglangs_is_listed():
 
 def test_sglang_has_them_all_and_the_loss_of_a_method_is_seen(monkeypatch):
     pytest.importorskip("sglang")
-    assert not list(names.missing(names.EVERYWHERE))
+    names.check(*EVERYWHERE)
     lost = 0
-    for place, members in names.EVERYWHERE.items():
+    for place, members in (item for each in EVERYWHERE for item in each.items()):
         module, _, class_name = place.partition(":")
         owner = getattr(importlib.import_module(f"sglang.{module}"), class_name, None)
         for name in members.split():

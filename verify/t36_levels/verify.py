@@ -100,11 +100,9 @@ async def stage_a_level_that_is_too_low_can_be_an_error():
         await check_is_refused(process, "this engine can only be gated: SGLang 9.9 is installed")
 
 
-async def stage_a_codec_or_a_disk_that_the_level_lacks_is_an_error():
+async def stage_a_disk_that_the_level_lacks_is_an_error():
     with serve("--disk-gb", 1, "--", "--enable-session-radix-cache")[0] as process:
         await check_is_refused(process, "no disk tier, since this engine can only be gated: the session cache")
-    with serve("--kv-codec", "q6", env=another_sglang())[0] as process:
-        await check_is_refused(process, "no codec, since this engine can only be gated: SGLang 9.9 is installed")
 
 
 async def stage_serve_falls_back_to_the_gate():

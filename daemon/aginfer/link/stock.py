@@ -69,7 +69,7 @@ class _Announcement(msgspec.Struct):
     """The plugin gives its level in SGLang's own route, where it can even if it has no routes."""
 
 
-class _ServerInfo(msgspec.Struct):
+class _ServerInfo(_Announcement, kw_only=True):
     max_total_num_tokens: int
     internal_states: list[_Scheduler] = []
     """One for each data-parallel rank."""
@@ -119,6 +119,8 @@ def _host_ratio(info: _ServerInfo, rank: _Scheduler) -> float:
         ratio = info.hicache_size * 1e9 / (rank.memory_usage.kvcache * 2**30)
     else:
         ratio = rank.hicache_ratio or info.hicache_ratio or 2
+    if info.aginfer:
+        ratio *= info.aginfer.host_gain
     # Under the other policies the host keeps a copy of what is in HBM.
     return max(0.0, ratio - (info.hicache_write_policy != "write_back"))
 

@@ -3,6 +3,7 @@
 import importlib
 import logging
 import sys
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import msgspec
@@ -33,29 +34,21 @@ def check_demands(support: Support, no_codec: str | None = None, no_disk: str | 
         refuse(cause)
 
 
-def attach(fixed: Support | None = None) -> None:
+def attach(support_of: Callable[[Any], Support]) -> None:
+    """`support_of` is asked in each scheduler's process, once that has its cache."""
     schedulers = importlib.import_module("sglang.srt.managers.scheduler")
     replicas = importlib.import_module("sglang.srt.managers.data_parallel_controller")
 
     @around(schedulers.Scheduler, "get_init_info")
     def _(get_init_info: Hook, scheduler: Any) -> Any:
-        support = fixed or msgspec.structs.replace(scheduler.aginfer_support, isolates_keys=True)
+        support = support_of(scheduler)
         _log.info("aginfer: the level is %s", support)
         return get_init_info(scheduler) | {_KEY: msgspec.to_builtins(support)}
 
     @around(replicas.DataParallelController, "get_init_info")
     def _(get_init_info: Hook, controller: Any) -> Any:
-        support = fixed or heard_in(controller._scheduler_init_infos[0])
+        support = heard_in(controller._scheduler_init_infos[0])
         return get_init_info(controller) | {_KEY: msgspec.to_builtins(support)}
-
-
-def attach_to_untested(support: Support) -> None:
-    """Nothing else of another SGLang is touched, and it serves even if this fails."""
-    check_demands(support)
-    try:
-        attach(support)
-    except (ImportError, AttributeError):
-        _log.warning("aginfer: the level is %s. Give its daemon --engine-kind stock.", support)
 
 
 def heard_in(scheduler_info: dict[str, Any]) -> Support:

@@ -14,7 +14,7 @@ from sglang.srt.utils.common import TypeBasedDispatcher
 
 from aginfer import levels
 from aginfer.protocol import Support
-from aginfer_sglang.adapter import announce, coding, liveness, pool_kinds, scheduler, support, training
+from aginfer_sglang.adapter import announce, liveness, pool_kinds, scheduler, support, training
 from aginfer_sglang.adapter.disk import Disk, folder_of
 from aginfer_sglang.adapter.envelopes import ControlReq, ControlReqOutput, context_of
 from aginfer_sglang.adapter.inputs import inputs_of
@@ -49,7 +49,6 @@ def _has_disk(controller: Any) -> bool:
 class _Builder:
     def __init__(self) -> None:
         self._name = EngineName()
-        self._coding = coding.Coding()
         self._context: Any = None
         """What the plugin's cache is built from, if it is."""
         self._on_device = Support()
@@ -62,8 +61,6 @@ class _Builder:
         if known.level == "gated":
             return stock(context)
         self._context, context.params.tree_core_backend = context, "aginfer"
-        if self._coding.codec != "none":
-            self._coding.seams.attach()
         self._start_naming()
         cache = registry.create_unified_radix_cache(context, cache_class=WriteBackCache)
         # Now, since the scheduler goes on to hand its methods to its parts.
@@ -84,8 +81,8 @@ class _Builder:
         """By now a draft model has added its pools."""
         init_request_dispatcher(engine)
         pools = levels.of_pools(pool_kinds.built(engine.tree_cache)) if self._context else self._on_device
-        engine.aginfer_support = support.with_pools(engine.server_args, pools, self._coding.outcome)
-        announce.check_demands(engine.aginfer_support, self._coding.why_none)
+        engine.aginfer_support = support.with_pools(engine.server_args, pools)
+        announce.check_demands(engine.aginfer_support)
         _limit_prompts(engine)
         engine.aginfer_name = self._name
         if self._context:

@@ -13,6 +13,7 @@ from aginfer.protocol import PROGRAM_HEADER
 from aginfer_sglang.adapter import announce, liveness, names
 from aginfer_sglang.adapter.envelopes import ControlReq, ControlReqOutput, Heartbeat, label_request
 from aginfer_sglang.adapter.link import SchedulerLink
+from aginfer_sglang.adapter.names import general
 from aginfer_sglang.adapter.wrap import Hook, Seams, around
 from aginfer_sglang.server.browsers import without_foreign_pages
 from aginfer_sglang.server.control import Control
@@ -34,7 +35,7 @@ def attach() -> None:
     def _(init_communicators: Hook, manager: Any) -> None:
         from sglang.srt.entrypoints import http_server
 
-        names.check(names.IN_THE_SERVER)
+        names.check(general.IN_THE_SERVER)
         init_communicators(manager)
 
         @around(http_server, "set_global_state")
@@ -58,9 +59,9 @@ def _mount(app: Any, manager: Any, scheduler_info: dict[str, Any]) -> None:
         app.router.middleware_stack = without_foreign_pages(app.router.middleware_stack)
     if (support := announce.heard_in(scheduler_info)).level == "gated":
         return
-    daemon_url, codec = os.environ["AGINFER_NOTIFY_URL"], announce.demands().codec
+    daemon_url = os.environ["AGINFER_NOTIFY_URL"]
     manager.aginfer_control = Control(
-        SchedulerLink(manager), Notifier(daemon_url, token_for(daemon_url, chosen_token())), support, codec
+        SchedulerLink(manager), Notifier(daemon_url, token_for(daemon_url, chosen_token())), support, support.codec
     )
     app.router.routes += routes(manager.aginfer_control, own_token(chosen_token()))
     logging.getLogger("uvicorn.access").addFilter(is_worth_logging)

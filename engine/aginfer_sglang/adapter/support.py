@@ -43,11 +43,11 @@ def of_settings(options: Any) -> Support:
     )
 
 
-def with_pools(options: Any, pools: Support, *notes: str) -> Support:
+def with_pools(options: Any, pools: Support) -> Support:
     """The reason goes on to say which of the plugin's defaults were left out, and what that costs."""
     support = levels.lowest([pools, of_settings(options)])
     costs = (f"It does without {feature}, since {cause}" for feature, cause in _forgone(options).items())
-    return Support(support.level, ". ".join(filter(None, [support.reason, *costs, *notes])))
+    return Support(support.level, ". ".join(filter(None, [support.reason, *costs])))
 
 
 def _forgone(options: Any) -> dict[str, str]:
