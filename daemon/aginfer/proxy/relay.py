@@ -182,7 +182,9 @@ class Pump:
         tail = b"\n\n"
         while True:
             is_between_events = tail.endswith((b"\n\n", b"\r\n\r\n"))
-            with self._client.waiting(is_between_events and (self._is_late or not fixed)):
+            # A reply can end before its first token, and a client may take the last event for its outcome.
+            is_over = self._reader.has_stopped or self._reader.error is not None
+            with self._client.waiting(is_between_events and not is_over and (self._is_late or not fixed)):
                 chunk = await self._reply.content.readany()
             if not chunk:
                 return False
