@@ -1,5 +1,6 @@
 """What `aginfer plan --url` reads: the engine's sizes, and the costs that the daemon has fitted."""
 
+from collections.abc import Iterable
 from statistics import fmean
 
 from msgspec import Struct
@@ -7,12 +8,14 @@ from msgspec import Struct
 from aginfer.protocol import EngineState, Support, Tier
 from aginfer.scheduler.costs import Costs
 from aginfer.scheduler.loop import ControlLoop
+from aginfer.scheduler.programs import TrafficClass
 
 
 class Sizing(Struct, kw_only=True):
     """Sizes are those of the first data-parallel rank."""
 
     target_wait_s: float
+    """Of the default class."""
     support: Support
     codec: str = "none"
     replicas: int
@@ -27,13 +30,14 @@ class Sizing(Struct, kw_only=True):
     """Which of the costs the engine has shown. The others are 0."""
 
 
-def sizing(loop: ControlLoop, state: EngineState) -> Sizing:
+def sizing(loop: ControlLoop, state: EngineState, classes: Iterable[TrafficClass] = ()) -> Sizing:
     rank, costs = state.ranks[0], loop.policy.costs
     sizes = [context.tokens for context in loop.tracker.contexts.values() if context.tokens]
     # An estimated cache is stretched to allow for shared prefixes, which a simulation counts for itself.
     stretch = 1.0 if loop.takes_orders else loop.shadow.scale
+    default = next((each for each in classes if each.name == TrafficClass().name), TrafficClass())
     return Sizing(
-        target_wait_s=loop.policy.settings.target_wait_s,
+        target_wait_s=loop.policy.settings.target_s(default),
         support=state.support,
         codec=state.codec,
         replicas=len(state.ranks),
