@@ -1,6 +1,7 @@
 """How near a data-parallel rank is to what it can carry within the target wait."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -18,6 +19,14 @@ class Load:
     """Demand over what can be carried, by memory or by compute, whichever binds."""
     expected_wait_s: float = 0.0
     """For a cold turn that joined the line now."""
+    latest_ratio: float = 0.0
+    """At the latest pass. It is noisy, but shows at once that a program has come or gone."""
+
+    @classmethod
+    def of_ranks(cls, loads: Sequence["Load"]) -> "Load":
+        loads = loads or [cls()]
+        wait_s = max(load.expected_wait_s for load in loads)
+        return cls(fmean(load.ratio for load in loads), wait_s, fmean(load.latest_ratio for load in loads))
 
 
 class _Mean:
@@ -60,7 +69,7 @@ class LoadMeter:
         wait_s = max(oldest_s, line_s / (max(pace, settings.line_share) or 1.0))
         self._observed_at, self._served_s, self._had_line = snapshot.now, gate.served_s, bool(line)
         most_s = math.inf if settings.max_wait_s is None else settings.max_wait_s
-        self.load = Load(self._ratio.add(ratio, elapsed_s, memory_s), min(wait_s, most_s))
+        self.load = Load(self._ratio.add(ratio, elapsed_s, memory_s), min(wait_s, most_s), ratio)
 
     def _carried_tokens(self, snapshot: Snapshot, share: float, target_s: float) -> float:
         """Memory carries the working set, and as much more as can be brought in within the target."""
