@@ -7,6 +7,8 @@ from aginfer.protocol import PAUSE_TTL_S, Hint, Mark
 
 SHORTEST_READ_TOKENS = 256
 """SGLang declines to read less from disk."""
+UNLIMITED = "unlimited"
+"""In place of a number, it lifts the limit on a disk's wear."""
 
 _ROOMY_HBM_SHARE = 0.5
 _ROOMY_DISK_RATIO = 2
@@ -131,7 +133,8 @@ class DecodePacer:
 class WriteAllowance:
     """What a disk may still be written. It is earned evenly, and a restart gains little by starting anew."""
 
-    _MOST_S = 600.0
+    _MOST_S = 3600.0
+    """How much may be saved up: enough for a long context, and little beside a day's limit."""
     _FIRST_S = 60.0
 
     def __init__(self, bytes_per_day: float, now: float) -> None:

@@ -10,9 +10,10 @@ import fcntl
 import logging
 import os
 import re
+import secrets
 import stat
-import uuid
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,6 +56,7 @@ class Folder:
         self.path = path
         self.owner = owner_id(kind, 0)
         self._kind = kind
+        self._drafts = count(secrets.randbits(127))
         self._lock: int | None = None
         self._lock_status: os.stat_result | None = None
 
@@ -111,7 +113,7 @@ class Folder:
         return {owner.decode() for owner in re.findall(b"[0-9a-f]{16}", unread)}
 
     def new_draft(self) -> Path:
-        return self.path / f".{self.owner}-{uuid.uuid4().hex}.tmp"
+        return self.path / f".{self.owner}-{next(self._drafts):032x}.tmp"
 
     def files(self) -> Iterator[File]:
         """All that any owner wrote. On the way they are closed to other users, since KV gives away its prompt."""

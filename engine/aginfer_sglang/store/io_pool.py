@@ -13,13 +13,27 @@ class Batch:
         self.left = size
         self.is_abandoned = False
         self.changed = threading.Condition()
+        self._touching = 0
 
     def while_wanted(self, action: Callable[[], object]) -> bool:
         """For touching the caller's memory, which it may have put to other use once it has given up."""
         with self.changed:
-            if not self.is_abandoned:
-                action()
-            return not self.is_abandoned
+            if self.is_abandoned:
+                return False
+            self._touching += 1
+        try:
+            action()
+        finally:
+            with self.changed:
+                self._touching -= 1
+                if self.is_abandoned:
+                    self.changed.notify()
+        return True
+
+    def abandon(self) -> None:
+        """With `changed` held. Once this returns, no job touches the caller's memory."""
+        self.is_abandoned = True
+        self.changed.wait_for(lambda: not self._touching)
 
 
 Job = Callable[[Batch], bool]
@@ -51,7 +65,8 @@ class IoPool:
         with batch.changed:
             while left := batch.left:
                 if not batch.changed.wait(self._patience_s) and batch.left == left:
-                    batch.is_abandoned, self._abandoned = True, batch
+                    self._abandoned = batch
+                    batch.abandon()
                     break
             return list(batch.results)
 

@@ -18,6 +18,7 @@ _LATE_START_S = 300.0
 """How long after one rank the others of its engine may start."""
 _SORTED_AT_ONCE = 4096
 """A sort keeps the interpreter's lock, and so holds up the scheduler."""
+_NOTHING_TO_FREE = "the disk is full, and none of it is this rank's to free"
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Share:
     ranks: int = 1
     index: int = 0
     min_free_bytes: int = 0
-    host_bytes_per_day: float | None = None
+    host_bytes_per_day: float = math.inf
     """A limit on wear."""
 
     @property
@@ -44,7 +45,11 @@ class NoRoom(OSError):
 
 
 class DiskLru:
-    """Its methods touch the disk, and may be called from any thread."""
+    """Its methods touch the disk, and may be called from any thread.
+
+    None touches it with the lock held. A thread that comes back from the disk waits for the interpreter's lock, and
+    would make all the others wait with it.
+    """
 
     def __init__(self, folder: Folder, share: Share) -> None:
         self._folder = folder
@@ -109,41 +114,45 @@ class DiskLru:
         if size_bytes > share.cap_bytes:
             raise NoRoom(f"a page of {size_bytes} bytes is larger than this rank's share of the cap")
         is_short = share.min_free_bytes and shutil.disk_usage(draft.parent).free < share.min_free_bytes + size_bytes
+        victims: list[tuple[str, int]] = []
         with self._lock:
             self.used_bytes += size_bytes
+            while self._sizes and (self.used_bytes > share.cap_bytes or (is_short and not victims)):
+                victims.append(self._take_oldest())
+            fits = self.used_bytes <= share.cap_bytes and bool(victims or not is_short)
         try:
-            while is_short or self.used_bytes > share.cap_bytes:
-                is_short = False
-                self.evict(draft, size_bytes)
+            # One of the draft's size becomes it, since freeing blocks is as slow as writing them.
+            self._remove(victims, draft if victims and victims[-1][1] == size_bytes else None)
+            if not fits:
+                raise NoRoom(_NOTHING_TO_FREE)
         except OSError:
             self.abort(draft, size_bytes)
             raise
         return draft
 
     def commit(self, draft: Path, name: str, size_bytes: int) -> None:
+        os.replace(draft, self._folder.path / name)
         with self._lock:
-            os.replace(draft, self._folder.path / name)
             self.used_bytes -= self._sizes.pop(name, 0)
             self._sizes[name] = size_bytes
 
     def abort(self, draft: Path, size_bytes: int) -> None:
         """A draft that cannot be removed stays on the count, as the first to go."""
         with self._lock:
-            self._sizes[draft.name] = size_bytes
-            self._sizes.move_to_end(draft.name, last=False)
-            with contextlib.suppress(OSError):
-                self._remove(draft.name)
+            self.used_bytes -= size_bytes
+        try:
+            self._remove([(draft.name, size_bytes)])
+        except OSError:
+            self.offer_up(draft.name)
 
-    def evict(self, draft: Path | None = None, draft_bytes: int = 0) -> int:
-        """Returns the file's size. One of the draft's size becomes it, since freeing blocks is as slow as writing."""
+    def evict(self) -> int:
+        """Returns the file's size."""
         with self._lock:
             if not self._sizes:
-                raise NoRoom("the disk is full, and none of it is this rank's to free")
-            name, size_bytes = next(iter(self._sizes.items()))
-            # A file that cannot be removed must not stand in the way of every later write.
-            self._sizes.move_to_end(name)
-            self._remove(name, draft if size_bytes == draft_bytes else None)
-        return size_bytes
+                raise NoRoom(_NOTHING_TO_FREE)
+            victim = self._take_oldest()
+        self._remove([victim])
+        return victim[1]
 
     def touch(self, name: str) -> bool:
         """Make it the last to go, after a restart too. Returns whether it is there."""
@@ -165,24 +174,38 @@ class DiskLru:
                 self._sizes.move_to_end(name, last=False)
 
     def erase(self, name: str) -> None:
+        (self._folder.path / name).unlink(missing_ok=True)
         with self._lock:
-            (self._folder.path / name).unlink(missing_ok=True)
             self.used_bytes -= self._sizes.pop(name, 0)
 
     def clear(self) -> None:
         with self._lock:
-            for name in list(self._sizes):
-                self._remove(name)
+            victims = [self._take_oldest() for _ in range(len(self._sizes))]
+        self._remove(victims)
 
-    def _remove(self, name: str, draft: Path | None = None) -> None:
-        """With the lock held. A file that turns out to be somebody else's is only taken off the count."""
-        owner, path = owner_of(name), self._folder.path / name
-        is_own = owner == self._folder.owner
-        # An engine that was dead when its files were counted may have come back.
-        if is_own or not self._folder.is_alive(owner):
-            with contextlib.suppress(FileNotFoundError, *(() if is_own else (PermissionError,))):
-                if draft:
-                    os.replace(path, draft)
-                else:
-                    path.unlink()
-        self.used_bytes -= self._sizes.pop(name)
+    def _take_oldest(self) -> tuple[str, int]:
+        """With the lock held. It is off the count from now on, and `_remove` must follow."""
+        name, size_bytes = self._sizes.popitem(last=False)
+        self.used_bytes -= size_bytes
+        return name, size_bytes
+
+    def _remove(self, victims: list[tuple[str, int]], draft: Path | None = None) -> None:
+        """The last becomes the draft, if there is one. A file that turns out to be somebody else's is left alone."""
+        for at, (name, _) in enumerate(victims):
+            owner, path = owner_of(name), self._folder.path / name
+            is_own = owner == self._folder.owner
+            try:
+                # An engine that was dead when its files were counted may have come back.
+                if is_own or not self._folder.is_alive(owner):
+                    with contextlib.suppress(FileNotFoundError, *(() if is_own else (PermissionError,))):
+                        if draft and at == len(victims) - 1:
+                            os.replace(path, draft)
+                        else:
+                            path.unlink()
+            except OSError:
+                # As the newest, so that a file that cannot be removed does not stand in the way of every later write.
+                with self._lock:
+                    for left, size_bytes in victims[at:]:
+                        self.used_bytes += size_bytes - self._sizes.pop(left, 0)
+                        self._sizes[left] = size_bytes
+                raise

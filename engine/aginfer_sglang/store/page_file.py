@@ -4,25 +4,36 @@ Every call that lets go of the interpreter's lock can delay the scheduler's thre
 into torch.
 """
 
+import contextlib
 import ctypes
 import errno
 import mmap
 import os
 import threading
-import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
+
+import xxhash
 
 Pieces = Sequence[tuple[int, int]]
 """A page in memory: the address and the size in bytes of each of its parts."""
 
-_CHECKSUM_BYTES = 4
+_CHECKSUM_BYTES = 8
 _BLOCK_BYTES = 4096
+_HUGE_PAGE_BYTES = 2 << 20
 _buffers = threading.local()
 
 
 def file_bytes(page_bytes: int) -> int:
     return -(-(page_bytes + _CHECKSUM_BYTES) // _BLOCK_BYTES) * _BLOCK_BYTES
+
+
+def _new_buffer(size_bytes: int) -> mmap.mmap:
+    """On huge pages, a direct transfer has few pieces to pin, and reaches the drive in few requests."""
+    memory = mmap.mmap(-1, -(-size_bytes // _HUGE_PAGE_BYTES) * _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
 
 
 class PageFile:
@@ -33,7 +44,7 @@ class PageFile:
         self._page_bytes = sum(size_bytes for _, size_bytes in pieces)
         self.size_bytes = file_bytes(self._page_bytes)
         if len(getattr(_buffers, "memory", b"")) < self.size_bytes:
-            _buffers.memory = mmap.mmap(-1, self.size_bytes)
+            _buffers.memory = _new_buffer(self.size_bytes)
         self._bytes = memoryview(_buffers.memory)[: self.size_bytes]
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._bytes))
 
@@ -62,7 +73,7 @@ class PageFile:
 
     def _checksum(self, key: str) -> bytes:
         """It covers the key too, so that a file that was reused in mid-read cannot pass for the page that it held."""
-        return zlib.crc32(self._bytes[:-_CHECKSUM_BYTES], zlib.crc32(key.encode())).to_bytes(_CHECKSUM_BYTES)
+        return xxhash.xxh3_64_digest(self._bytes[:-_CHECKSUM_BYTES], seed=xxhash.xxh3_64_intdigest(key.encode()))
 
     def _transfer(self, call: Callable[[int, list[memoryview]], int], path: Path, flags: int) -> int:
         """It bypasses the page cache, which stalls reads behind writes on a host whose memory is the DRAM tier."""

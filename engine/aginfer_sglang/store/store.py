@@ -5,6 +5,7 @@ import ctypes
 import errno
 import hashlib
 import logging
+import math
 import os
 import threading
 import time
@@ -19,8 +20,10 @@ from aginfer_sglang.store.io_pool import Batch, IoPool, Job
 from aginfer_sglang.store.lru import DiskLru, NoRoom, Share
 from aginfer_sglang.store.page_file import PageFile, Pieces
 
-_THREADS = 3
-"""Each way, so that the disk has work while others compute a checksum."""
+_THREADS = 12
+"""Each way. After every call a thread waits for the scheduler to let go of the interpreter's lock, and meanwhile the
+others keep the drive busy.
+"""
 _PATIENCE_S = 5.0
 _UPKEEP_S = 1.0
 _PROBE = "probe"
@@ -58,8 +61,8 @@ class PageStore:
         self._is_clear_due = False
         self._writing = threading.Lock()
         self.written_bytes = 0
-        wear = share.host_bytes_per_day
-        self._allowance = None if wear is None else WriteAllowance(wear / share.ranks, time.monotonic())
+        bytes_per_day = share.host_bytes_per_day / share.ranks
+        self._allowance = WriteAllowance(bytes_per_day, time.monotonic()) if math.isfinite(bytes_per_day) else None
         self._upkeep = threading.Thread(target=self._keep_up, name="aginfer-upkeep", daemon=True)
         self._upkeep.start()
 
@@ -120,7 +123,7 @@ class PageStore:
         return [False] * len(jobs) if self._is_stalled else pool.run(jobs)
 
     def _await_scan(self) -> bool:
-        """On the caller's thread, since lookups would queue behind a wait on the clerk's."""
+        """On the caller's thread, since lookups would queue behind a wait on the metadata thread."""
         if all(self._run(self._metadata, [self._is_open])):
             return True
         return not self.fault and self._is_scanned.wait(_UPKEEP_S) and all(self._run(self._metadata, [self._is_open]))
@@ -147,7 +150,7 @@ class PageStore:
     def _own_names(self, pages: Sequence[Page]) -> list[str]:
         return [_name(self._folder.owner, page) for page in pages if page.kind == self._kind]
 
-    # On the crews' threads
+    # On the readers' and writers' threads
 
     def _read(self, page: Page, pieces: Pieces, batch: Batch) -> bool:
         file = PageFile(pieces)
@@ -217,7 +220,7 @@ class PageStore:
             _log.warning("aginfer: the disk tier is degraded: %r", error)
         self._error = getattr(error, "strerror", None) or str(error)
 
-    # On the keeper's thread
+    # On the upkeep thread
 
     def _keep_up(self) -> None:
         while not self._is_closed:
@@ -242,7 +245,7 @@ class PageStore:
                 if not self._folder.is_claimed:
                     self._folder.claim()
                 self._lru.scan()
-                # Not at the keeper's next round, so that no write has to make up for a lowered cap.
+                # Not at the next round of upkeep, so that no write has to make up for a lowered cap.
                 with contextlib.suppress(OSError):
                     self._lru.tidy()
             self._is_scanned.set()

@@ -1,3 +1,4 @@
+import math
 import os
 
 import pytest
@@ -18,7 +19,7 @@ def start(folder, monkeypatch):
     monkeypatch.setattr(store_module, "_UPKEEP_S", 0.02)
     stores = []
 
-    def start(cap_pages=10, kind=KIND, ranks=1, index=0, min_free_bytes=0, is_awaited=True, wear=None, **options):
+    def start(cap_pages=10, kind=KIND, ranks=1, index=0, min_free_bytes=0, is_awaited=True, wear=math.inf, **options):
         share = Share(cap_pages * FILE_BYTES, ranks, index, min_free_bytes, wear)
         stores.append(PageStore(folder, kind, share, **options))
         rank = Rank(stores[-1], kind)

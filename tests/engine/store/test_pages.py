@@ -45,7 +45,7 @@ def test_ranks_divide_the_hosts_wear_and_a_refused_write_is_no_fault(start, monk
     clock.monotonic = lambda: 45.0
     assert sum(rank.write(range(10, 20))) == 2
     clock.monotonic = lambda: 86_400.0
-    assert sum(rank.write(range(20, 60))) == 30, "an idle day saves up ten minutes' worth"
+    assert sum(rank.write(range(20, 220))) == 180, "an idle day saves up an hour's worth"
 
 
 def test_a_full_store_writes_over_its_oldest_file(start, folder):
@@ -54,8 +54,10 @@ def test_a_full_store_writes_over_its_oldest_file(start, folder):
     inodes = {path.stat().st_ino for path in files(folder)}
     with min(files(folder)).open() as _keeps_its_inode_from_being_given_out_again:
         rank.fill(range(10, 30))
+        for start in range(30, 100, 10):
+            assert all(rank.write(range(start, start + 10))), "side by side too"
     assert {path.stat().st_ino for path in files(folder)} == inodes
-    assert rank.read(range(30)) == [False] * 20 + [True] * 10
+    assert rank.read(range(100)) == [False] * 90 + [True] * 10
 
 
 def test_a_page_that_is_read_or_written_again_goes_last(start):
