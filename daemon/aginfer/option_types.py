@@ -1,10 +1,14 @@
 """Option types that several commands share. A message never repeats a value that may hold a secret."""
 
 import math
+import os
+from collections.abc import Sequence
 from typing import Any
 
 import click
 from yarl import URL
+
+from aginfer.rules import UNLIMITED
 
 
 class FiniteRange(click.FloatRange):
@@ -15,6 +19,23 @@ class FiniteRange(click.FloatRange):
         if not math.isfinite(number):
             self.fail(f"{value} is not a finite number.", param, ctx)
         return number
+
+
+class Limit(FiniteRange):
+    """`unlimited` is infinity."""
+
+    name = f"number|{UNLIMITED}"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        return math.inf if value == UNLIMITED else super().convert(value, param, ctx)
+
+
+class Folders(click.Path):
+    """For an option that repeats. Its variable lists them with colons between, unless all of it names one."""
+
+    def split_envvar_value(self, rv: str) -> Sequence[str]:
+        paths = [path for path in rv.split(os.pathsep) if path]
+        return paths if all(map(os.path.isabs, paths)) and not os.path.isdir(rv) else [rv]
 
 
 SECONDS = FiniteRange(min=0)

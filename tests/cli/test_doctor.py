@@ -59,15 +59,15 @@ def test_files_that_share_the_folder_are_not_judged(inductor):
 
 def test_empty_variable_stops_only_a_gpu_start(monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", "")
-    assert [failures(check_folders(None, gpu=gpu))[0].is_certain for gpu in (True, False)] == [True, False]
+    assert [failures(check_folders((), gpu=gpu))[0].is_certain for gpu in (True, False)] == [True, False]
 
 
 def test_unwritable_model_cache_only_warns_and_nothing_is_created(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("HF_HOME", str(tmp_path / "file"))
-    assert [finding.level for finding in check_folders(tmp_path / "new/kv", gpu=True)] == ["warn"]
+    assert [finding.level for finding in check_folders([tmp_path / "new/kv"], gpu=True)] == ["warn"]
     assert os.listdir(tmp_path) == ["file"]
-    assert "--disk-dir" in failures(check_folders(tmp_path / "file/kv", gpu=False))[0].fix
+    assert "--disk-dir" in failures(check_folders([tmp_path, tmp_path / "file/kv"], gpu=False))[0].fix
 
 
 @pytest.fixture
@@ -165,7 +165,7 @@ def test_driver_by_what_nvidia_smi_says(output, status, level, words):
 
 
 def test_a_broken_driver_stops_a_gpu_engine_and_is_named_by_an_automatic_one(capsys):
-    options = EngineOptions("m", "127.0.0.1", 1, "http://127.0.0.1:2", "auto", 0, None, None, "none", None, ())
+    options = EngineOptions("m", "127.0.0.1", 1, "http://127.0.0.1:2", "auto", 0, (), None, "none", None, ())
     with mock.patch.dict(os.environ, nvidia_smi(BROKEN_DRIVER, 18)):
         assert engine_command(options)[1]["SGLANG_PLATFORM"] == "aginfer_cpu"
         with pytest.raises(DeploymentError, match=BROKEN_DRIVER):

@@ -151,8 +151,8 @@ async def stage_pod_fits_the_schema_and_the_commands():
             kubernetes_validate.validate(document, version, strict=True)
     daemon, engine = pod_containers()
     assert daemon["restartPolicy"] == "Always"
-    for container, folder in ((daemon, "dump_dir"), (engine, "disk_dir")):
-        path = parse(container["args"])[folder]
+    [disk_dir] = parse(engine["args"])["disk_dir"]
+    for container, path in ((daemon, parse(daemon["args"])["dump_dir"]), (engine, disk_dir)):
         assert any(path.is_relative_to(mount["mountPath"]) for mount in container["volumeMounts"])
     deployment, service = manifests()
     labels = deployment["spec"]["template"]["metadata"]["labels"]

@@ -112,7 +112,7 @@ async def stage_wear_is_counted_and_limited():
                 return await daemon.metric("disk_written_bytes_total") >= stored_bytes
 
             await until(is_counted, "the metric has the writes")
-            assert 0 < stored_bytes <= 0.1e9 / 144, "at most ten minutes' worth can be saved up"
+            assert 0 < stored_bytes <= 0.1e9 / 144, "no more than ten minutes' worth has been earned"
             assert (await daemon.call("GET", "/health"))["status"] == "ok"
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from aginfer.cli.launch.engine import DEFAULT_MODEL
-from aginfer.option_types import TARGET_WAIT, FiniteRange, secret
+from aginfer.option_types import TARGET_WAIT, FiniteRange, Folders, Limit, secret
 from aginfer.protocol import CODECS, DEFAULT_THRESHOLDS, EXIT_CONFIG, SUPPORT_LEVELS
 from aginfer.scheduler.settings import DEFAULT_TARGET_WAIT_S
 
@@ -101,10 +101,33 @@ engine_options = _together(
     option("--model", str, DEFAULT_MODEL, "A Hugging Face name or a folder."),
     option("--device", click.Choice(["auto", "gpu", "cpu"]), "auto", "`auto` takes a GPU where there is one."),
     option("--disk-gb", _AMOUNT, 0.0, "The size of the disk tier, or 0 for none."),
-    option("--disk-write-gb-per-day", _AMOUNT, None, "A limit on its wear, for the whole host.  [default: none]"),
-    option("--disk-dir", _FOLDER, None, "Its folder.  [default: ~/.cache/aginfer/kv]"),
     option(
-        "--kv-codec", click.Choice(CODECS), "none", "Code KV in DRAM and on disk to this many bits, at a small loss."
+        "--disk-write-gb-per-day",
+        Limit(min=0),
+        None,
+        "A limit on its wear, for the whole host.  [default: the size of its file system]",
+    ),
+    option(
+        "--disk-dir",
+        Folders(file_okay=False, path_type=Path),
+        None,
+        "Its folder. Repeat it for several drives.  [default: ~/.cache/aginfer/kv]",
+        multiple=True,
+    ),
+    option(
+        "--kv-codec",
+        click.Choice(CODECS),
+        "auto",
+        "How KV is stored in DRAM and on disk. `exact` loses nothing, and `auto` uses it wherever it can. "
+        "The others lose a little.",
+    ),
+    click.option(
+        "--one-copy/--no-one-copy",
+        default=True,
+        envvar=variable("--one-copy"),
+        show_envvar=True,
+        help="Keep one copy a host of the KV that tensor-parallel ranks hold alike, so that the same memory holds "
+        "more tokens.",
     ),
     option("--require-level", click.Choice(SUPPORT_LEVELS), None, "Refuse to serve at a lower level than this."),
     click.argument("sglang_flags", nargs=-1, type=click.UNPROCESSED, metavar="[-- SGLANG_FLAGS]"),

@@ -15,7 +15,7 @@ from sglang.srt.utils.common import TypeBasedDispatcher
 from aginfer import levels
 from aginfer.protocol import Support
 from aginfer_sglang.adapter import announce, liveness, pool_kinds, scheduler, support, training
-from aginfer_sglang.adapter.disk import Disk, folder_of
+from aginfer_sglang.adapter.disk import Disk, folders_of
 from aginfer_sglang.adapter.envelopes import ControlReq, ControlReqOutput, context_of
 from aginfer_sglang.adapter.inputs import inputs_of
 from aginfer_sglang.adapter.state import rank_state
@@ -74,7 +74,7 @@ class _Builder:
     def build_storage(self, stock: Hook, backend: str, config: Any, *args: Any, **kwargs: Any) -> Any:
         if backend != "file" or not self._context:
             return stock(backend, config, *args, **kwargs)
-        self._name.on_load(partial(inputs_of, self._context), str(folder_of(config)))
+        self._name.on_load(partial(inputs_of, self._context), *map(str, folders_of(config)))
         return Disk(config, self._name)
 
     def finish(self, init_request_dispatcher: Hook, engine: Any) -> None:

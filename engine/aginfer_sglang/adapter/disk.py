@@ -1,13 +1,15 @@
 """The page store, in the place of SGLang's `file` storage backend."""
 
+import logging
+import math
 import os
-import shutil
 import time
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from sglang.srt.environ import envs
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, PoolName, PoolTransferResult
@@ -16,20 +18,25 @@ from sglang.srt.mem_cache.storage.file.lru_file_evictor import _parse_size_to_by
 from sglang.srt.runtime_context import get_parallel
 from typing_extensions import override
 
-from aginfer.protocol import WEAR_VARIABLE
-from aginfer.rules import DiskPace
+from aginfer.protocol import FURTHER_DISKS_VARIABLE, WEAR_VARIABLE
+from aginfer.rules import UNLIMITED, DiskPace
+from aginfer_sglang.adapter.capacity.one_copy import sharers
 from aginfer_sglang.adapter.pool_kinds import of_host_pool
+from aginfer_sglang.store.drives import Drives, file_system_bytes
 from aginfer_sglang.store.identity import EngineName, digest
 from aginfer_sglang.store.lru import Share
 from aginfer_sglang.store.page_file import Pieces, file_bytes
-from aginfer_sglang.store.store import Page, PageStore
+from aginfer_sglang.store.store import Page
 
 _DEFAULT_CAP = "16G"
 
+_log = logging.getLogger(__name__)
 
-def folder_of(config: Any) -> Path:
+
+def folders_of(config: Any) -> list[Path]:
     given = envs.SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR.get() or (config.extra_config or {}).get("file_storage_path")
-    return Path(given or "/tmp/hicache")
+    further = msgspec.json.decode(os.environ.get(FURTHER_DISKS_VARIABLE) or "[]", type=list[str])
+    return list(dict.fromkeys(Path(folder).resolve() for folder in (given or "/tmp/hicache", *further)))
 
 
 class Disk(HiCacheStorage):
@@ -42,17 +49,23 @@ class Disk(HiCacheStorage):
         self._tp_rank: int = config.tp_rank
         self._stripes: int = min(ranks_per_host(), config.tp_size)
         first = self._tp_rank - self._tp_rank % self._stripes
-        self._kinds = [digest([name.text, rank]) for rank in range(first, first + self._stripes)]
-        self._own_kind = self._kinds[self._tp_rank - first]
-        self._share, replicas = _share(config, self._stripes), get_parallel().dp_size
+        self._host_ranks = range(first, first + self._stripes)
+        self._kinds = {rank: digest([name.text, rank]) for rank in self._host_ranks}
+        self._own_kind = self._kinds[self._tp_rank]
         self._read_pace, self._write_pace = DiskPace(), DiskPace()
-        self.store = PageStore(folder_of(config), self._own_kind, self._share, replicas=replicas)
+        self.store = Drives(_shares(config, self._stripes), self._own_kind, replicas=get_parallel().dp_size)
+        if not os.environ.get(WEAR_VARIABLE):
+            _log.info(
+                "aginfer: the disk is written at most %.0f GB a day, the size of its file system. "
+                "`--disk-write-gb-per-day unlimited` lifts that limit.",
+                self.store.host_bytes_per_day / 1e9,
+            )
         self.registered_pools: dict[Any, Any] = {}
         self.token_pools: list[Any] = [PoolName.KV]
 
     @property
     def capacity_tokens(self) -> int:
-        return int(self._share.cap_bytes / self._token_bytes)
+        return int(self.store.cap_bytes / self._token_bytes)
 
     @property
     def used_tokens(self) -> int:
@@ -116,23 +129,19 @@ class Disk(HiCacheStorage):
 
     @override
     def batch_get_v1(self, keys: list[str], host_indices: Any, extra_info: Any = None) -> list[bool]:
-        return self._timed(self._read_pace, self.store.read, keys, host_indices)
+        return self._timed(self._read_pace, self._read, keys, host_indices)
 
     @override
     def batch_set_v1(self, keys: list[str], host_indices: Any, extra_info: Any = None) -> list[bool]:
-        return self._timed(self._write_pace, self.store.write, keys, host_indices)
+        return self._timed(self._write_pace, self._write, keys, host_indices)
 
     @override
     def batch_get_v2(self, transfers: list[Any], extra_info: Any = None) -> dict[Any, list[bool]]:
-        return {
-            each.name: self.store.read(*self._locate(each.name, each.keys, each.host_indices)) for each in transfers
-        }
+        return {each.name: self._read(each.name, each.keys, each.host_indices) for each in transfers}
 
     @override
     def batch_set_v2(self, transfers: list[Any], extra_info: Any = None) -> dict[Any, list[bool]]:
-        return {
-            each.name: self.store.write(*self._locate(each.name, each.keys, each.host_indices)) for each in transfers
-        }
+        return {each.name: self._write(each.name, each.keys, each.host_indices) for each in transfers}
 
     @override
     def clear(self) -> bool:
@@ -150,9 +159,23 @@ class Disk(HiCacheStorage):
 
     def _timed(self, pace: DiskPace, transfer: Callable[..., list[bool]], keys: list[str], slots: Any) -> list[bool]:
         started_at = time.monotonic()
-        results = transfer(*self._locate(PoolName.KV, keys, slots))
+        results = transfer(PoolName.KV, keys, slots)
         pace.observe(len(slots), sum(results), started_at, time.monotonic())
         return results
+
+    def _write(self, pool: Any, keys: list[str], slots: Any) -> list[bool]:
+        return self.store.write(*self._locate(pool, keys, slots))
+
+    def _read(self, pool: Any, keys: list[str], slots: Any) -> list[bool]:
+        """Into memory that ranks share, a page is read by the rank that wrote it, and the others count it as read.
+
+        SGLang waits for every rank's answer and goes by the worst.
+        """
+        pages, memory = self._locate(pool, keys, slots)
+        is_private = sharers(self.registered_pools[pool]) is None
+        own = [at for at, page in enumerate(pages) if is_private or page.kind == self._own_kind]
+        results = dict(zip(own, self.store.read([pages[at] for at in own], [memory[at] for at in own]), strict=True))
+        return [results.get(at, True) for at in range(len(pages))]
 
     def _locate(self, pool: Any, keys: list[str], slots: Any) -> tuple[list[Page], list[Pieces]]:
         pieces = _pieces(self.registered_pools[pool], slots)
@@ -160,20 +183,23 @@ class Disk(HiCacheStorage):
         return self._pages(pool, keys), [pieces[index * count : (index + 1) * count] for index in range(len(keys))]
 
     def _pages(self, pool: Any, keys: list[str]) -> list[Page]:
-        prefix, kinds = f"{self._name.text} {pool} ", self._kinds
-        if self._is_shared(pool):
-            return [Page(prefix + key, kinds[zlib.crc32(key.encode()) % len(kinds)]) for key in keys]
-        return [Page(f"{prefix}{self._tp_rank} {key}", self._own_kind) for key in keys]
+        """Ranks that hold a page alike give it one name, and one of them keeps its file."""
+        ranks, page_format = self._ranks_alike(pool), getattr(self.registered_pools[pool], "storage_format_tag", None)
+        prefix = f"{self._name.text} {pool} {page_format} {ranks.start} of {len(ranks)} "
+        return [Page(prefix + key, self._kinds[ranks[zlib.crc32(key.encode()) % len(ranks)]]) for key in keys]
 
-    def _is_shared(self, pool: Any) -> bool:
-        return self._is_replicated and of_host_pool(self.registered_pools[pool]) == "latent"
+    def _ranks_alike(self, pool: Any) -> range:
+        """Those of this host whose KV in the pool is the same as this rank's."""
+        host_pool = self.registered_pools[pool]
+        is_latent = self._is_replicated and of_host_pool(host_pool) == "latent"
+        return sharers(host_pool) or (self._host_ranks if is_latent else range(self._tp_rank, self._tp_rank + 1))
 
     @property
     def _token_bytes(self) -> float:
         total = 0.0
         for name in self.token_pools:
             pool = self.registered_pools[name]
-            stripes = self._stripes if self._is_shared(name) else 1
+            stripes = len(self._ranks_alike(name))
             total += file_bytes(pool.size_per_token * pool.page_size) / pool.page_size / stripes
         return total
 
@@ -186,17 +212,28 @@ def _pieces(pool: Any, slots: Any) -> list[tuple[int, int]]:
     return pieces
 
 
-def _share(config: Any, stripes: int) -> Share:
+def _shares(config: Any, stripes: int) -> dict[Path, Share]:
+    """The drives divide the cap and a limit on wear evenly. With no limit given, each has its own size a day."""
+
     def size_bytes(name: str, default: object = None) -> int:
         variable = os.environ.get(f"SGLANG_HICACHE_FILE_BACKEND_{name.upper()}")
         return int(_parse_size_to_bytes((config.extra_config or {}).get(name) or variable or default))
 
-    parallel, folder = get_parallel(), folder_of(config).absolute()
-    whole_bytes = shutil.disk_usage(next(filter(Path.exists, (folder, *folder.parents)))).total
-    cap_bytes = size_bytes("max_size", _DEFAULT_CAP) or whole_bytes
-    index = (parallel.dp_rank or 0) * stripes + config.tp_rank % stripes
-    wear_bytes = float(os.environ[WEAR_VARIABLE]) * 1e9 if os.environ.get(WEAR_VARIABLE) else None
-    return Share(cap_bytes, parallel.dp_size * stripes, index, size_bytes("min_free_space"), wear_bytes)
+    parallel, folders = get_parallel(), folders_of(config)
+    ranks, index = parallel.dp_size * stripes, (parallel.dp_rank or 0) * stripes + config.tp_rank % stripes
+    wholes_bytes, gb_per_day = file_system_bytes(folders), os.environ.get(WEAR_VARIABLE)
+    cap_bytes = size_bytes("max_size", _DEFAULT_CAP) // len(folders) or min(wholes_bytes)
+    given_bytes = (math.inf if gb_per_day == UNLIMITED else float(gb_per_day) * 1e9) if gb_per_day else None
+    return {
+        folder: Share(
+            cap_bytes,
+            ranks,
+            index,
+            size_bytes("min_free_space"),
+            whole_bytes if given_bytes is None else given_bytes / len(folders),
+        )
+        for folder, whole_bytes in zip(folders, wholes_bytes, strict=True)
+    }
 
 
 def _leading(results: list[bool]) -> int:

@@ -28,8 +28,8 @@ class EngineName:
         self.namespace = ""
         """What requests are cached under, for as long as KV of earlier weights is within their reach."""
         self._cache_is_mixed = self._is_updated = self._has_other_store = False
-        self._mark: Path | None = None
-        """The file that would retire the name that a restart arrives at."""
+        self._marks: list[Path] = []
+        """The files, one in each folder, that would retire the name that a restart arrives at."""
         self._started_at = time.time()
 
     def on_start(self, run: str) -> None:
@@ -37,19 +37,19 @@ class EngineName:
         self._unrepeatable = run
         self._rename()
 
-    def on_load(self, inputs_of: Callable[[Files], Mapping[str, object]], disk_dir: str) -> None:
+    def on_load(self, inputs_of: Callable[[Files], Mapping[str, object]], *disk_dirs: str) -> None:
         """The same inputs give the same name, so a restart finds its pages. A disk may be attached at any time."""
         try:
             if self._is_updated:
                 raise Unknowable("the weights have been updated")
-            parts = {part: digest(value) for part, value in inputs_of(Files(self._started_at, disk_dir)).items()}
+            parts = {part: digest(value) for part, value in inputs_of(Files(self._started_at, *disk_dirs)).items()}
             name = digest(parts)
-            while (mark := retirement_mark(Path(disk_dir), name)).exists():
+            while any(map(Path.exists, marks := [retirement_mark(Path(folder), name) for folder in disk_dirs])):
                 name = digest(name)
         except (Unknowable, OSError) as error:
             _log.warning("aginfer: a restart will not find this run's disk pages: %s", error)
             return
-        self.text, self._mark = name, mark
+        self.text, self._marks = name, marks
         _log.info("aginfer: disk pages are named %s, from %s", self.text, parts)
 
     def on_update(self, *, keeps_memory: bool, has_other_store: bool = False) -> None:
@@ -60,9 +60,9 @@ class EngineName:
         self._has_other_store |= has_other_store
         if not keeps_memory or self._has_other_store:
             self.namespace = self.text
-        if self._mark:
+        for mark in self._marks:
             # A disk that has stalled must not stop the scheduler.
-            threading.Thread(target=_retire, args=[self._mark], daemon=True).start()
+            threading.Thread(target=_retire, args=[mark], daemon=True).start()
 
     def on_flush(self) -> None:
         # Until now, old KV that stayed in memory could reach the disk under the update's name.

@@ -21,9 +21,9 @@ class Unknowable(Exception):
 
 
 class Files:
-    def __init__(self, started_at: float, disk_dir: str) -> None:
+    def __init__(self, started_at: float, *disk_dirs: str) -> None:
         self._started_at = started_at
-        self._disk_dir = Path(disk_dir).resolve()
+        self._disk_dirs = {Path(folder).resolve() for folder in disk_dirs}
 
     def of_model(self, name: str, revision: str | None = None, *, whole: bool = False) -> dict[str, str]:
         """`name` is a path or a Hugging Face name."""
@@ -60,7 +60,8 @@ class Files:
             yield path
         elif path.is_dir():
             for entry in path.iterdir():
-                if not entry.name.startswith((".", "__pycache__", "lost+found")) and entry.resolve() != self._disk_dir:
+                is_hidden = entry.name.startswith((".", "__pycache__", "lost+found"))
+                if not is_hidden and entry.resolve() not in self._disk_dirs:
                     yield from self._walk(entry)
 
 

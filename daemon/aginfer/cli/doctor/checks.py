@@ -37,7 +37,7 @@ class Plan:
     device: str
     kv_codec: str
     disk_gb: float
-    disk_dir: Path | None
+    disk_dir: tuple[Path, ...]
     sglang_flags: tuple[str, ...]
 
     def uses_gpu(self) -> bool:
@@ -88,7 +88,7 @@ def _basics(plan: Plan, gpu: bool) -> Iterator[Finding]:
     else:
         yield check_port(plan.host, plan.port, "--port")
         yield check_port("127.0.0.1", plan.engine_port, "--engine-port")
-    yield from check_folders(plan.disk_dir if plan.disk_gb else None, gpu=gpu)
+    yield from check_folders(plan.disk_dir if plan.disk_gb else (), gpu=gpu)
     if plan.disk_gb:
         yield _check_disk_tier()
 

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from aginfer.cli.doctor.finding import Finding, Level
@@ -22,11 +22,11 @@ def sglang_cache() -> Path:
     return Path(os.path.expanduser(os.environ.get("SGLANG_CACHE_DIR") or "~/.cache/sglang"))
 
 
-def check_folders(disk_dir: Path | None, *, gpu: bool) -> list[Finding]:
-    return list(_faults(disk_dir, gpu)) or [Finding("ok", "folders", "the cache folders can be written")]
+def check_folders(disk_dirs: Iterable[Path], *, gpu: bool) -> list[Finding]:
+    return list(_faults(disk_dirs, gpu)) or [Finding("ok", "folders", "the cache folders can be written")]
 
 
-def _faults(disk_dir: Path | None, gpu: bool) -> Iterator[Finding]:
+def _faults(disk_dirs: Iterable[Path], gpu: bool) -> Iterator[Finding]:
     for name in (*_COMPILER_VARIABLES, *_SHARED_VARIABLES):
         if (value := os.environ.get(name)) is None:
             continue
@@ -40,9 +40,10 @@ def _faults(disk_dir: Path | None, gpu: bool) -> Iterator[Finding]:
     if "SGLANG_CACHE_DIR" not in os.environ and (error := _write_error(sglang_cache())):
         cause = f"SGLang's cache, {sglang_cache()}, cannot be written: {error}"
         yield Finding("FAIL", "folders", cause, "set SGLANG_CACHE_DIR to a writable folder", is_certain=False)
-    if disk_dir and (error := _write_error(disk_dir)):
-        cause = f"the disk tier's folder, {disk_dir}, cannot be written: {error}"
-        yield Finding("FAIL", "folders", cause, "give --disk-dir a writable folder, or leave out --disk-gb")
+    for folder in disk_dirs:
+        if error := _write_error(folder):
+            cause = f"the disk tier's folder, {folder}, cannot be written: {error}"
+            yield Finding("FAIL", "folders", cause, "give --disk-dir a writable folder, or leave out --disk-gb")
 
 
 def _write_error(folder: Path) -> str | None:

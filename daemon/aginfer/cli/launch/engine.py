@@ -1,5 +1,6 @@
 """The command line and environment that start patched SGLang."""
 
+import json
 import math
 import os
 import sys
@@ -11,7 +12,8 @@ from aginfer import levels
 from aginfer.cli.launch import gpu as gpus
 from aginfer.cli.launch import host
 from aginfer.errors import DeploymentError
-from aginfer.protocol import WEAR_VARIABLE, Support, SupportLevel
+from aginfer.protocol import FURTHER_DISKS_VARIABLE, WEAR_VARIABLE, Support, SupportLevel
+from aginfer.rules import UNLIMITED
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -24,11 +26,12 @@ class EngineOptions:
     notify_url: str
     device: str
     disk_gb: float
-    disk_dir: Path | None
+    disk_dir: tuple[Path, ...]
     disk_write_gb_per_day: float | None
     kv_codec: str
     require_level: SupportLevel | None
     sglang_flags: tuple[str, ...]
+    one_copy: bool = True
 
 
 def known_support() -> Support:
@@ -54,7 +57,7 @@ def engine_command(options: EngineOptions) -> tuple[list[str], dict[str, str]]:
         env.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     flags = ["--host", options.host, "--port", str(options.port), "--enable-cache-report"]
 
-    demands = levels.Demands(options.require_level, options.kv_codec, bool(options.disk_gb))
+    demands = levels.Demands(options.require_level, options.kv_codec, bool(options.disk_gb), options.one_copy)
     env |= demands.variables()
     if cause := demands.unmet(known_support()):
         raise DeploymentError(cause)
@@ -62,8 +65,9 @@ def engine_command(options: EngineOptions) -> tuple[list[str], dict[str, str]]:
         if missing := host.missing_for_disk_tier():
             raise DeploymentError(f"--disk-gb needs {' and '.join(missing)}.\nFix: {host.DISK_FIX}")
         cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        env["SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"] = str(options.disk_dir or cache_home / "aginfer" / "kv")
+        first, *further = map(str, options.disk_dir or [cache_home / "aginfer" / "kv"])
+        env["SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"], env[FURTHER_DISKS_VARIABLE] = first, json.dumps(further)
         env["SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE"] = str(math.ceil(options.disk_gb * 1e9))
-        if options.disk_write_gb_per_day is not None:
-            env[WEAR_VARIABLE] = str(options.disk_write_gb_per_day)
+        if (gb_per_day := options.disk_write_gb_per_day) is not None:
+            env[WEAR_VARIABLE] = str(gb_per_day) if math.isfinite(gb_per_day) else UNLIMITED
     return [sys.executable, "-m", "aginfer_sglang", options.model, *flags, *options.sglang_flags], env

@@ -26,6 +26,10 @@ async def summary(url: str, token: str, is_token_chosen: bool) -> str:
         "Tiers": f"{', '.join(tiers)} tokens",
         "Live page": f"{url}/",
     }
+    if limit_bytes := sum(rank.disk_limit_bytes_per_day or 0 for rank in state.ranks):
+        lines["Disk wear"] = (
+            f"at most {round(limit_bytes / 1e9, 1):,g} GB a day; --disk-write-gb-per-day unlimited lifts that"
+        )
     # Whatever is not a terminal may be a log. An operator who chose the token has no need to see it.
     if not is_token_chosen and sys.stdout.isatty():
         lines["Live page"] += f"#token={quote(token)}"
