@@ -132,6 +132,8 @@ class Gate:
         """The GPU time that open turns were charged to the budget, and to their accounts' rests."""
         self._overdue: list[Need] = []
         self._on_credit = False
+        self._sated: bool | None = None
+        """What `_is_sated` found, until a turn comes or goes."""
         self.snapshot = snapshot
         self.budget = Budget()
         self.batch = Batch(snapshot, None)
@@ -146,11 +148,12 @@ class Gate:
 
     def update(self, snapshot: Snapshot, needs: Iterable[Need]) -> None:
         now, was_reading, cold = snapshot.now, self.reading, []
+        self._sated = None
         self.budget.earn((now - self.snapshot.now) * self._earning_share(now), snapshot.refill_s)
         self.snapshot, self.batch, self.room_tokens = snapshot, Batch(snapshot, self.batch), snapshot.room_tokens
         self._prefills = {turn: begun for turn, begun in self._prefills.items() if self._prefill_ends_at(turn) > now}
         self._rests_until = {account: at for account, at in self._rests_until.items() if at > now}
-        self.warm, self.reading, self._overdue = {}, {}, []
+        self.warm, self.reading, self._overdue, self._sated = {}, {}, [], None
         for need in needs:
             if now >= self._settings.deadline(need.turn):
                 self._overdue.append(need)
@@ -169,6 +172,7 @@ class Gate:
 
     def add(self, need: Need, now: float) -> list[Admission]:
         """For a turn that has just arrived, which frees nobody else. A cold one is last in line until a pass."""
+        self._sated = None
         if self.is_warm(need):
             self.warm[need.turn] = need
             return [] if self._obstacle(need, now) else [self._admit(need, "warm", now)]
@@ -186,11 +190,12 @@ class Gate:
         for each in (self.warm, self.line, self.reading, self._prefills):
             each.pop(turn, None)
         self.batch.discard(turn)
+        self._sated = None
 
     def release(self, now: float) -> list[Admission]:
         """Warm turns and the head of the line take the places in the engine in one order."""
         admissions = [self._admit(need, "deadline", now) for need in self._overdue]
-        self._overdue.clear()
+        self._overdue, self._sated = [], None
         place = partial(self._place_in_full_engine, now=now)
         warm, head = sorted(self.warm.values(), key=place), self._head(now)
         ahead = bisect_left(warm, place(head), key=place) if head and warm else 0
@@ -303,7 +308,9 @@ class Gate:
 
     def _is_sated(self) -> bool:
         """Whether the engine has more warm turns than it can take."""
-        return any(self._obstacle(need, self.snapshot.now) == "engine_full" for need in self.warm.values())
+        if self._sated is None:
+            self._sated = any(self._obstacle(need, self.snapshot.now) == "engine_full" for need in self.warm.values())
+        return self._sated
 
     def _price_s(self, need: Need) -> float:
         """Of entering without room. What is read from disk pushes as much out, which may have to be rebuilt."""
@@ -315,7 +322,8 @@ class Gate:
         return starts_at + self._costs.prefill_s(hit_tokens, turn.prompt_tokens)
 
     def _prefills_end_at(self, now: float) -> float:
-        return max([now, *map(self._prefill_ends_at, self._prefills)])
+        """While prefills seem to take no time, a whole line enters in one pass, and each turn asks."""
+        return max([now, *map(self._prefill_ends_at, self._prefills)]) if self._costs.knows_prefill else now
 
     def _head(self, now: float) -> Need | None:
         return next((need for need in self.line.values() if not self._stands_aside(need, now)), None)

@@ -66,7 +66,10 @@ class ControlLoop:
             self._clock.call_later(at - now, lambda: self._pass() if at == self._next_pass_at else None)
 
     def _pass(self) -> None:
-        is_blind, now, self._next_pass_at = self._is_blind(), self._clock.time(), math.inf
+        now = self._clock.time()
+        if self._was_stopped(now):
+            self._silent_since = now
+        is_blind, self._next_pass_at = self._is_blind(now), math.inf
         self.tracker.review(now)
         view, deadline = None if is_blind else self._view, self.policy.settings.deadline
         # Orders from a view that a failed reading has put in doubt would be work for an engine that nobody needs.
@@ -99,15 +102,15 @@ class ControlLoop:
         """However old. It is to be shown, and not acted on."""
         return self._view
 
-    def _is_blind(self) -> bool:
+    def _was_stopped(self, now: float) -> bool:
+        return now - self._next_pass_at > _PAUSE_S
+
+    def _is_blind(self, now: float) -> bool:
         """Whether the gate is open. It is shut until the engine has been asked, and then keeps to the last view.
 
         One failed reading may be chance. More open the gate at once, unless that would release a whole line.
         """
-        now = self._clock.time()
-        if now - self._next_pass_at > _PAUSE_S:
-            self._silent_since = now
-        if self.mode != "active" or now - self._silent_since >= STALE_AFTER_S:
+        if self.mode != "active" or (now - self._silent_since >= STALE_AFTER_S and not self._was_stopped(now)):
             return True
         if self._view is None:
             return self._failed_readings > 0
@@ -157,12 +160,10 @@ class ControlLoop:
 
     def submit(self, turn: Turn, tell: Callable[[Verdict], None]) -> None:
         """`tell` is called once, at once if the turn is not held, and never if it finishes first."""
-        is_blind, turn.expected_output_tokens = self._is_blind(), self.tracker.replies.expected_tokens(turn)
+        now = self._clock.time()
+        is_blind, turn.expected_output_tokens = self._is_blind(now), self.tracker.replies.expected_tokens(turn)
         self._waiters[turn] = tell
-        if is_blind or self._failed_readings:
-            self.policy.arrivals.add(turn.context.id)
-        admissions = self.policy.on_arrival(turn, self._clock.time(), is_blind=is_blind)
-        self._admit(admissions)
+        self._admit(self.policy.on_arrival(turn, now, is_blind=is_blind, is_in_doubt=self._failed_readings > 0))
         # A cold turn needs a pass to get its place in line.
         if is_blind or self.policy.is_in_line(turn):
             self.wake()

@@ -45,12 +45,12 @@ class Policy:
         self._ranks: list[_Rank] = []
         """Empty while there is no view to act on."""
         self._rank_count = 1
-        self.arrivals: set[str] = set()
+        self._arrivals: set[str] = set()
         """The contexts whose turns came since the last pass, while the engine was not answering."""
 
     def decide(self, view: EngineView | None, now: float) -> Decisions:
         tracker, earlier, self._view = self.tracker, self._view, view
-        arrivals, self.arrivals, ended = self.arrivals, set(), tracker.take_ended()
+        arrivals, self._arrivals, ended = self._arrivals, set(), tracker.take_ended()
         if view is None:
             return self._decide_blind(arrivals, now)
         if len(view.state.ranks) != self._rank_count:
@@ -89,7 +89,10 @@ class Policy:
         decisions.hints = self._announcer.hints(values, now)
         return decisions
 
-    def on_arrival(self, turn: Turn, now: float, *, is_blind: bool) -> list[Admission]:
+    def on_arrival(self, turn: Turn, now: float, *, is_blind: bool, is_in_doubt: bool) -> list[Admission]:
+        """The view `is_in_doubt` after a reading has failed."""
+        if is_blind or is_in_doubt:
+            self._arrivals.add(turn.context.id)
         if is_blind:
             return [Admission(turn, "open")]
         return self._take(turn, now) if self._ranks else []
