@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from aginfer.classes_file import Classes
 from aginfer.errors import DeploymentError
 from aginfer.proxy.callers import ANONYMOUS, Caller, Callers, Origins
+from aginfer.proxy.journal import Journal
 from aginfer.proxy.routes import Proxy
 from aginfer.proxy.server import App
 from aginfer.scheduler.programs import Terms, TrafficClass
@@ -98,7 +99,8 @@ def test_a_tenants_key_never_reaches_the_engine():
 def test_the_tracker_is_given_the_turns_terms(classes, traffic_class):
     loop = Mock(tracker=Mock(programs={}, arrive=Mock(side_effect=TooManyPrograms)))
     limits = {"max_upload_mib": 1, "upload_timeout_s": 60, "max_held_mib": 1, "max_wait_s": 60, "target_wait_s": 60}
-    proxy = Proxy(Mock(engine_api_key=None, allow_origins=None, host="::1", **limits), loop, Mock(), Mock(), None)
+    settings = Mock(engine_api_key=None, allow_origins=None, host="::1", **limits)
+    proxy = Proxy(settings, loop, Mock(), Mock(), Journal(loop, []), None)
     proxy.set_classes(classes)
 
     async def ask():

@@ -6,6 +6,7 @@ from unittest.mock import Mock
 import httpx
 import pytest
 
+from aginfer.proxy.journal import Journal
 from aginfer.proxy.routes import Proxy
 from aginfer.proxy.server import App
 from aginfer.scheduler.tracker import Tracker
@@ -31,8 +32,8 @@ def relay_through_a_gate(route, body, gates_rank, takes_orders=True):
 
     async def ask():
         settings = Mock(engine_api_key=None, allow_origins=None, host="::1", **LIMITS)
-        loop = Mock(tracker=tracker, submit=submit, takes_orders=takes_orders)
-        proxy = Proxy(settings, loop, Mock(forward=forward), Mock(), None)
+        loop = Mock(tracker=tracker, submit=submit, takes_orders=takes_orders, last_view=None)
+        proxy = Proxy(settings, loop, Mock(forward=forward), Mock(), Journal(loop, []), None)
         async with httpx.AsyncClient(transport=httpx.ASGITransport(App(proxy.routes()))) as client:
             assert (await client.post(f"http://daemon{route}", json=body)).is_success
 

@@ -23,6 +23,7 @@ from aginfer.link.reader import Source, StateReader
 from aginfer.link.sender import Sender, log_summaries
 from aginfer.link.sources import BestSource, StockSource
 from aginfer.protocol import Thresholds
+from aginfer.proxy.journal import Journal
 from aginfer.proxy.records import Recorder
 from aginfer.proxy.relay import Relay
 from aginfer.proxy.routes import Proxy
@@ -35,12 +36,16 @@ from aginfer.scheduler.tracker import Tracker
 from aginfer.settings import Settings
 from aginfer.status.dump import write_dump
 from aginfer.status.health import Health
+from aginfer.status.logs import log_turn, logging_in_background
 from aginfer.status.metrics import Gauges, Metrics
 from aginfer.status.page.notices import Status
 from aginfer.status.page.routes import Feed, page_routes
 from aginfer.status.reload import ClassesReloader
 from aginfer.status.routes import ControlRoutes
 from aginfer.status.sampler import Sampler
+from aginfer.status.spans import Spans
+from aginfer.status.turn_routes import TurnRoutes
+from aginfer.status.usage import Usage
 
 log = structlog.get_logger()
 
@@ -87,7 +92,7 @@ class _Daemon:
         self._client = control_client(settings)
         tracker = Tracker(settings.program_idle_s, settings.max_programs, settings.target_wait_s)
         policy = Policy(PolicySettings(settings.target_wait_s, settings.max_wait_s, thresholds), tracker)
-        metrics = Metrics(policy.settings.target_s)
+        metrics = self._metrics = Metrics(policy.settings.target_s)
         self._queue = IntentQueue(settings.migrate_freshness_ms / 1000)
         self._sender = Sender(self._queue, self._client, metrics, lambda: self._reader.wake())
         self._driver = Driver(policy, self._queue, self._sender, metrics)
@@ -98,7 +103,9 @@ class _Daemon:
         )
         self._loop.mode = settings.mode
         self._recorder = Recorder(settings.record, metrics) if settings.record else None
-        self._proxy = Proxy(settings, self._loop, Relay(upstream), metrics, self._recorder)
+        self._spans, usage = Spans(), Usage()
+        journal = Journal(self._loop, [self._spans.add, log_turn, usage.add])
+        self._proxy = Proxy(settings, self._loop, Relay(upstream), metrics, journal, self._recorder)
         self._reloader: ClassesReloader = ClassesReloader(settings.classes, self._proxy.set_classes)
         metrics.registry.register(self._reloader)
         metrics.registry.register(Gauges(self._loop, self._queue, self._sender, metrics, self._classes))
@@ -108,8 +115,9 @@ class _Daemon:
         control = ControlRoutes(token, self._driver, self._reader, self._health, metrics, uploads, self._classes)
         status = Status(self._loop, self._reader, self._sender, metrics)
         feed = Route("/aginfer/page", control.guard(Feed(self._loop, metrics, status, self._classes).serve))
+        turns = TurnRoutes(self._loop, journal, usage, self._classes).routes(control.guard)
         config = uvicorn.Config(
-            App([*self._proxy.routes(), *control.routes(), feed, *page_routes()]),
+            App([*self._proxy.routes(), *control.routes(), *turns, feed, *page_routes()]),
             http=ClientConnection,
             lifespan="off",
             ws="none",
@@ -143,7 +151,8 @@ class _Daemon:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stop, 0, self._settings.drain_s)
         _tune_memory()
-        with self._recorder or contextlib.nullcontext():
+        logs = logging_in_background(self._metrics.lost_log_lines.inc)
+        with logs, self._spans, self._recorder or contextlib.nullcontext():
             await self._serve(listener)
         return self._status
 

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.types import Message, Send
 
 from aginfer.proxy.errors import error_response, failure_events, named_event, own_error
-from aginfer.proxy.headers import Headers, encoded
+from aginfer.proxy.headers import ID_HEADER, Headers, encoded
 from aginfer.proxy.reply import KEEP_ALIVE_ID
 
 _KEEP_ALIVE_EVERY_S = 15.0
@@ -46,6 +46,8 @@ class Downstream:
         """The client has had an event, which on Responses is `response.created`."""
         self.own_headers: dict[str, str] = {}
         """For a reply that the daemon begins."""
+        self.request_id: str | None = None
+        """Of a turn. It goes on the reply, whoever begins that."""
 
     def send(self, message: Message) -> Awaitable[None]:
         """For handlers that return a Response."""
@@ -53,6 +55,8 @@ class Downstream:
         return self._send(message)
 
     async def begin(self, status: int, headers: Headers) -> None:
+        if self.request_id:
+            headers = [*headers, (ID_HEADER, self.request_id.encode())]
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
         self._has_begun = True
 

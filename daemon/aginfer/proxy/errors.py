@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
+from typing import Literal
 
 import msgspec
 from starlette.exceptions import HTTPException
@@ -20,10 +21,19 @@ _TYPES = {
 }
 RETRY_SOON = {"retry-after": "1"}
 SHUTTING_DOWN = "the daemon is shutting down"
+ABORTED = "an operator aborted the held requests"
+HANDED_BACK = "the turn was handed back to the gateway"
+_LEFT_AT_GATE, _LEFT_IN_ENGINE = "the client gave up at the gate", "the client gave up before the reply"
+
+Ending = Literal["served", "failed", "refused", "aborted", "cancelled", "moved"]
 
 
 class ReplyCut(Exception):
     """The engine's reply broke off. Ending the response normally would make it look complete."""
+
+
+class HandedBack(HTTPException):
+    """A 503 that the gateway answers by taking the turn to another replica."""
 
 
 def json_response(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -90,7 +100,7 @@ def named_event(kind: str, **fields: object) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (kind.encode(), msgspec.json.encode({"type": kind} | fields))
 
 
-def failure_of(turn: Turn, status: int | None, error: BaseException | None) -> str | None:
+def failure_of(turn: Turn | None, status: int | None, error: BaseException | None) -> str | None:
     """Why a turn was not served, in words for the operator, none of which are a client's or the engine's own.
 
     None if its client stopped a reply that had begun, which is ordinary.
@@ -98,11 +108,22 @@ def failure_of(turn: Turn, status: int | None, error: BaseException | None) -> s
     if status not in (None, 200):
         return f"the engine answered {status}"
     if isinstance(error, HTTPException):
-        return error.detail
+        return HANDED_BACK if isinstance(error, HandedBack) else error.detail
     if isinstance(error, ReplyCut):
         return "the engine's reply broke off"
     if error is None:
         return "the engine's reply reported an error"
-    if turn.admitted_at is None:
-        return "the client gave up at the gate"
-    return "the client gave up before the reply" if turn.first_token_at is None else None
+    if turn is None or turn.admitted_at is None:
+        return _LEFT_AT_GATE
+    return _LEFT_IN_ENGINE if turn.first_token_at is None else None
+
+
+def ending_of(turn: Turn | None, is_served: bool, failure: str | None) -> Ending:
+    """A turn that the engine was never sent was refused, and one that it was sent has failed."""
+    if is_served:
+        return "served"
+    if failure in (None, _LEFT_AT_GATE, _LEFT_IN_ENGINE):
+        return "cancelled"
+    if failure in (ABORTED, HANDED_BACK):
+        return "aborted" if failure == ABORTED else "moved"
+    return "refused" if turn is None or turn.admitted_at is None else "failed"

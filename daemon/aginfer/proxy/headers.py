@@ -8,6 +8,7 @@ Headers = list[tuple[bytes, bytes]]
 """Names are in lower case."""
 
 CLASS_HEADER = "x-aginfer-class"
+ID_HEADER = b"x-aginfer-request-id"
 _HOP_BY_HOP = {
     *(b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade"),
     *(b"proxy-authenticate", b"proxy-authorization", b"proxy-connection"),

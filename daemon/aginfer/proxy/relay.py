@@ -42,6 +42,8 @@ class Progress:
     status: int | None = None
     outcome: Reply | None = None
     """Set if the turn was served."""
+    events: int = 0
+    """Of a stream, served or not."""
 
 
 @contextlib.asynccontextmanager
@@ -86,7 +88,7 @@ class Relay:
                 try:
                     await pump.run(encoded(progress.added), progress.on_first_token)
                 finally:
-                    progress.outcome = pump.outcome()
+                    progress.outcome, progress.events = pump.outcome(), pump.events
         except aiohttp.ClientError as error:
             if progress.status is None or client.is_standing_in:
                 detail = f"the engine did not answer ({type(error.__cause__ or error).__name__})"
@@ -162,6 +164,10 @@ class Pump:
         if self._client.is_standing_in:
             raise HTTPException(502, "the engine's stream held nothing that could be read")
         self._is_whole = True
+
+    @property
+    def events(self) -> int:
+        return self._reader.events
 
     def outcome(self) -> Reply | None:
         """None unless the turn was served."""

@@ -56,10 +56,17 @@ class Reply(Outcome):
     """The engine has only taken the request, and works on it in the background."""
     reports_cached_tokens: bool = False
     """Without a count of them, `cached_tokens` is 0."""
+    tier_starts: tuple[int, int] | None = None
+    """The tokens of the prompt from which its KV came from DRAM, and from disk. SGLang says so on /generate."""
 
 
 class _Details(Struct):
     cached_tokens: int | None = None
+
+
+class _Tiers(Struct):
+    device: int = 0
+    host: int = 0
 
 
 class _Usage(Struct):
@@ -68,6 +75,7 @@ class _Usage(Struct):
     input_tokens: int | None = None
     output_tokens: int | None = None
     cached_tokens: int | None = None
+    cached_tokens_details: _Tiers | None = None
     cache_read_input_tokens: int | None = None
     cache_creation_input_tokens: int | None = None
     prompt_tokens_details: _Details | None = None
@@ -132,11 +140,12 @@ class ReplyReader:
         """In place of `_pending`, for a reply or an event that has outgrown it."""
         self._follows_cr = False
         self._stop = self._tool = self._response_id = ""
-        self._events = 0
+        self.events = 0
         self._is_pending = self._reports_cached_tokens = False
         self._prompts: dict[int | None, tuple[int, int]] = {}
         """Tokens, and those cached. /generate counts each result of a batch apart, and the other APIs give a total."""
         self._outputs: dict[int | None, int] = {}
+        self._tiers: _Tiers | None = None
         self.error: str | None = None
         """The first failure that the reply reported. It may quote the server."""
         self.token_events = 0
@@ -151,7 +160,7 @@ class ReplyReader:
             rest, newline, chunk = chunk.partition(b"\n") if self._streamed else (chunk, b"", b"")
             self._skimmer.feed(rest)
             if newline:
-                self._events += 1
+                self.events += 1
                 self._parse_pending()
         if self._streamed and not self._pending and chunk.endswith(b"\n\n"):
             self._read_events(chunk)
@@ -174,7 +183,7 @@ class ReplyReader:
         return rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
     def _read_events(self, events: bytes) -> None:
-        self._events += events.count(b"data:")
+        self.events += events.count(b"data:")
         if not (self._parses_all or _WORTH_PARSING.search(events)):
             return
         for event in events.split(b"\n\n"):
@@ -200,6 +209,7 @@ class ReplyReader:
         prompt_tokens = sum(tokens for tokens, _ in prompts) or None
         cached_tokens = prompt_tokens and sum(cached for _, cached in prompts)
         output_tokens = sum(outputs) or None
+        tiers = self._tiers if len(prompts) == 1 else None
         return Reply(
             stop=stop,
             tool=tool,
@@ -207,9 +217,10 @@ class ReplyReader:
             output_tokens=output_tokens,
             cached_tokens=cached_tokens,
             response_id=self._response_id,
-            events=self._events,
+            events=self.events,
             is_pending=self._is_pending and not self._streamed,
             reports_cached_tokens=self._reports_cached_tokens,
+            tier_starts=(tiers.device, tiers.device + tiers.host) if tiers else None,
         )
 
     def _parse_pending(self) -> None:
@@ -269,6 +280,7 @@ class ReplyReader:
             details = usage.prompt_tokens_details or usage.input_tokens_details or usage
             self._prompts[result] = prompt_tokens, details.cached_tokens or usage.cache_read_input_tokens or 0
             self._reports_cached_tokens |= (details.cached_tokens, usage.cache_read_input_tokens) != (None, None)
+            self._tiers = usage.cached_tokens_details or self._tiers
         if output_tokens := usage.completion_tokens or usage.output_tokens:
             self._outputs[result] = output_tokens
         if usage.finish_reason:

@@ -19,9 +19,10 @@ from aginfer.classes_file import PUBLIC_KV_GROUP, Classes
 from aginfer.protocol import CACHE_SALT_HEADER, PROGRAM_HEADER
 from aginfer.proxy.callers import ANONYMOUS, Caller, Callers, Origins
 from aginfer.proxy.downstream import Downstream
-from aginfer.proxy.errors import RETRY_SOON, SHUTTING_DOWN, failure_of, json_response
+from aginfer.proxy.errors import ABORTED, HANDED_BACK, RETRY_SOON, SHUTTING_DOWN, failure_of, json_response
 from aginfer.proxy.headers import CLASS_HEADER, cross_origin
 from aginfer.proxy.isolation import new_response_id
+from aginfer.proxy.journal import Entry, Journal
 from aginfer.proxy.naming import Call, Directory, identify
 from aginfer.proxy.records import Recorder
 from aginfer.proxy.relay import Progress, Relay, until_disconnect
@@ -51,7 +52,7 @@ _STATELESS = {
     **dict.fromkeys(("/parse_function_call", "/separate_reasoning"), _POST),
 }
 _RELEASING = dict.fromkeys(("/programs/release", "/close_session"), _POST)
-_DISMISSALS = {"draining": SHUTTING_DOWN, "aborted": "an operator aborted the held requests"}
+_DISMISSALS = {"draining": SHUTTING_DOWN, "aborted": ABORTED}
 
 
 class TurnMeter(Protocol):
@@ -111,12 +112,13 @@ class _Exchange:
 
 
 _Handler = Callable[[_Exchange], Awaitable[None]]
+_Serve = Callable[[Request, Downstream], Awaitable[None]]
 
 
 class _Endpoint:
     """It writes its own response. Starlette tells such an endpoint from a handler by its not being a function."""
 
-    def __init__(self, serve: Callable[[Request, Downstream], Awaitable[None]]) -> None:
+    def __init__(self, serve: _Serve) -> None:
         self._serve = serve
 
     async def __call__(self, scope: Scope, receive: Receive, _: Send) -> None:
@@ -125,11 +127,18 @@ class _Endpoint:
 
 class Proxy:
     def __init__(
-        self, settings: Settings, loop: ControlLoop, relay: Relay, metrics: TurnMeter, recorder: Recorder | None
+        self,
+        settings: Settings,
+        loop: ControlLoop,
+        relay: Relay,
+        metrics: TurnMeter,
+        journal: Journal,
+        recorder: Recorder | None,
     ) -> None:
         self._loop = loop
         self._relay = relay
         self._metrics = metrics
+        self._journal = journal
         self._recorder = recorder
         self._directory = Directory(loop.tracker.programs, engine_has_key=bool(settings.engine_api_key))
         self._settings = settings
@@ -146,20 +155,28 @@ class Proxy:
             self._metrics.add_class(name)
 
     def routes(self) -> list[Route]:
-        tables = [
-            (_SCHEDULED, self._schedule),
-            (_UNSALTED, self._pass_on_unsalted),
-            (_STORED, self._pass_on_stored),
-            (_STATELESS, self._pass_on),
-            (_RELEASING, self._release),
+        tables: list[tuple[dict[str, list[str]], _Serve]] = [
+            (_SCHEDULED, self._serve_turn),
+            (_UNSALTED, functools.partial(self._serve, self._pass_on_unsalted)),
+            (_STORED, functools.partial(self._serve, self._pass_on_stored)),
+            (_STATELESS, functools.partial(self._serve, self._pass_on)),
+            (_RELEASING, functools.partial(self._serve, self._release)),
         ]
         return [
-            Route(path, _Endpoint(functools.partial(self._serve, handler)), methods=[*methods, "OPTIONS"])
-            for table, handler in tables
+            Route(path, _Endpoint(serve), methods=[*methods, "OPTIONS"])
+            for table, serve in tables
             for path, methods in table.items()
         ]
 
-    async def _serve(self, handler: _Handler, request: Request, client: Downstream) -> None:
+    async def _serve_turn(self, request: Request, client: Downstream) -> None:
+        if request.method == "OPTIONS":
+            await self._serve(self._pass_on, request, client)
+            return
+        with self._journal.open(request) as entry:
+            client.request_id = entry.id
+            await self._serve(functools.partial(self._schedule, entry), request, client, entry)
+
+    async def _serve(self, handler: _Handler, request: Request, client: Downstream, entry: Entry | None = None) -> None:
         path = request.scope["path"]
         # The engine would resolve these to another route. A router's pattern also matches before a last line break.
         if {".", ".."} & set(path.split("/")) or path.endswith("\n"):
@@ -172,16 +189,19 @@ class Proxy:
             await self._pass_on(_Exchange(request, ANONYMOUS, b"", client))
             return
         caller = self._callers.recognise(request.headers)
+        if entry:
+            entry.caller = caller
         request.scope["headers"] = self._callers.for_engine(caller, request.scope["headers"])
         exchange = _Exchange(request, caller, await self.uploads.read(request), client)
         async with until_disconnect(request.receive):
             await handler(exchange)
 
-    async def _schedule(self, exchange: _Exchange) -> None:
+    async def _schedule(self, entry: Entry, exchange: _Exchange) -> None:
         request, caller, client, progress = exchange.request, exchange.caller, exchange.client, exchange.progress
         call = self._read_call(exchange)
         traffic_class = self._callers.class_of(caller, request.headers.get(CLASS_HEADER), call.options.service_tier)
-        turn = self._arrive(call, Terms(traffic_class, caller.key_digest, call.options.priority))
+        entry.program_id, entry.class_name = call.program_id, traffic_class.name
+        turn = entry.turn = self._arrive(call, Terms(traffic_class, caller.key_digest, call.options.priority))
         progress.on_first_token = functools.partial(self._first_token, turn)
         if call.options.is_streamed and (after_s := self._settings.keepalive_after_s):
             client.keep_alive(after_s, _turn_headers(turn, after_s), call.options.model, self.holding.is_open)
@@ -202,8 +222,8 @@ class Proxy:
                 self._metrics.count_wait(turn, "abandoned", time.monotonic())
             raise
         finally:
-            failure = failure_of(turn, progress.status, sys.exception())
-            finish = functools.partial(self._finish, turn, call, progress.status, failure)
+            failure, turn.events = failure_of(turn, progress.status, sys.exception()), progress.events
+            finish = functools.partial(self._finish, entry, turn, call, progress.status, failure)
             if progress.outcome and progress.outcome.is_pending:
                 self._relay.background.follow(progress.outcome.response_id, request.scope["headers"], finish)
             else:
@@ -225,11 +245,14 @@ class Proxy:
         self._loop.first_token(turn)
         self._metrics.count_wait(turn, "served", time.monotonic())
 
-    def _finish(self, turn: Turn, call: Call, status: int | None, failure: str | None, outcome: Reply | None) -> None:
+    def _finish(
+        self, entry: Entry, turn: Turn, call: Call, status: int | None, failure: str | None, outcome: Reply | None
+    ) -> None:
         """Nothing here awaits, so it runs to the end even when the client has left."""
         program, reply = turn.program, call.counted_once(outcome)
         self._loop.finish(turn, reply)
         self._report(turn, reply, None if reply else failure, status)
+        entry.finish(reply, failure, status)
         self._directory.await_continuation(program, reply)
         if self._recorder and reply:
             self._recorder.add(turn, reply)
@@ -245,7 +268,7 @@ class Proxy:
 
     def _report(self, turn: Turn, reply: Reply | None, failure: str | None, status: int | None) -> None:
         now = time.monotonic()
-        turn.program.trail.add(turn.arrived_at, turn.admitted_at, now, failure)
+        turn.program.trail.add(turn.arrived_at, turn.admitted_at, now, None if failure == HANDED_BACK else failure)
         self._metrics.count_turn(turn, reply, failure, status, now)
         if reply and turn.first_token_at is None:
             self._metrics.count_wait(turn, "unstreamed", now)

@@ -148,11 +148,14 @@ class _Replies:
     def add_hit(self, seconds: float, output_tokens: int) -> None:
         self._paces_s.append(seconds / output_tokens)
 
+    @property
+    def pace_s(self) -> float | None:
+        """Of a reply, for each token. Hits wait too, so one of the quickest gives it."""
+        return sorted(self._paces_s)[len(self._paces_s) // 8] if self._paces_s else None
+
     def add_miss(self, terms: Sequence[float], seconds: float, decoded_tokens: int) -> None:
         prefill_s = seconds
-        if self._paces_s:
-            # Hits wait too, so one of the quickest gives the pace.
-            pace_s = sorted(self._paces_s)[len(self._paces_s) // 8]
+        if pace_s := self.pace_s:
             prefill_s, decoded_tokens = seconds - decoded_tokens * pace_s, 0
         if prefill_s > 0:
             terms = *terms, decoded_tokens
@@ -177,7 +180,9 @@ class CostModel:
     def __init__(self) -> None:
         self._prefills, self._decodes = _Steps(_PREFILL_MEMORY_STEPS), _Steps(_DECODE_MEMORY_STEPS)
         self._replies = _Replies()
-        self._is_timed = self._reports_hits = False
+        self._is_timed = False
+        self.reports_hits = False
+        """An engine that never reports a hit may have been told not to."""
         self._dp_ranks = 1
         self._token_s = self._square_s = self._base_s = 0.0
 
@@ -188,6 +193,11 @@ class CostModel:
     @property
     def knows_decode(self) -> bool:
         return any(self._decodes.fit.weights)
+
+    @property
+    def reply_pace_s(self) -> float | None:
+        """All that an engine that does not time its steps shows of decoding."""
+        return self._replies.pace_s
 
     def costs(self, context_tokens: float) -> Costs:
         """`Costs` has no term for each request in a decode step, so that is spread over a context of this size."""
@@ -210,7 +220,7 @@ class CostModel:
             self._token_s, self._square_s, self._base_s = _prefill_weights(self._prefills.fit)
 
     def observe_turn(self, turn: Turn, outcome: Outcome, now: float) -> None:
-        self._reports_hits |= bool(outcome.cached_tokens)
+        self.reports_hits |= bool(outcome.cached_tokens)
         if self._is_timed or turn.admitted_at is None:
             return
         tokens, cached_tokens = outcome.prompt_tokens or turn.prompt_tokens, self.found_tokens(turn, outcome)
@@ -227,9 +237,9 @@ class CostModel:
         self._token_s, self._square_s, self._base_s = self._replies.weights(self._dp_ranks)
 
     def found_tokens(self, turn: Turn, outcome: Outcome | None) -> int:
-        """By its reply, or else as the gate expected. An engine that never reports a hit may have been told not to."""
+        """By its reply, or else as the gate expected."""
         reported = outcome.cached_tokens if outcome else None
-        return reported if reported is not None and (reported or self._reports_hits) else turn.cached_tokens
+        return reported if reported is not None and (reported or self.reports_hits) else turn.cached_tokens
 
     def prefill_s(self, cached_tokens: int, tokens: int) -> float:
         """Without the fixed cost of a step, which a hit pays too."""
@@ -246,6 +256,20 @@ class CostModel:
         """The GPU time that even a whole hit takes from others. They share the fixed cost of the decode steps."""
         request_s, square_s, _ = self._decodes.fit.weights
         return self._base_s + output_tokens * (request_s + 2 * square_s * tokens)
+
+    def gpu_s(self, turn: Turn, outcome: Outcome | None, now: float) -> float | None:
+        """A finished turn's own work, and its share of its decode steps. So all turns sum to the engine's busy time."""
+        if turn.admitted_at is None or (spent_s := now - turn.admitted_at) <= 0:
+            return 0.0
+        steps = max(0, turn.output_tokens(outcome) - 1)
+        step_s = self._decodes.fit.weights[2] if self.knows_decode else self.reply_pace_s
+        if not self.knows_prefill or (steps and step_s is None):
+            return None
+        tokens = (outcome and outcome.prompt_tokens) or turn.prompt_tokens
+        prefill_s = self.prefill_s(self.found_tokens(turn, outcome), tokens)
+        prefill_s = min(prefill_s, (turn.first_token_at or now) - turn.admitted_at)
+        share = min(1.0, self._dp_ranks * turn.shared_s / spent_s)
+        return min(spent_s, prefill_s + self.hit_s(tokens, steps) + steps * (step_s or 0.0) * share)
 
 
 def _dot(weights: Sequence[float], terms: Sequence[float]) -> float:

@@ -204,14 +204,23 @@ class Gate:
         admissions += (self._admit(need, "warm", now) for need in warm[ahead:] if not self._obstacle(need, now))
         return admissions
 
-    def obstacle(self, turn: Turn) -> Obstacle:
+    def obstacles(self, turns: Iterable[Turn]) -> Iterator[Obstacle]:
+        """What holds each."""
+        now, head = self.snapshot.now, None
+        for turn in turns:
+            if (need := self.line.get(turn)) and (aside := self._stands_aside(need, now)):
+                yield aside
+            elif need and need is not (head := head or self._head(now)):
+                yield "in_line"
+            elif need := need or self.warm.get(turn):
+                yield self._obstacle(need, now) or "in_line"
+            else:
+                yield "disk_read" if turn in self.reading else "in_line"
+
+    def line_obstacle(self) -> Obstacle | None:
+        """What holds the head of the line, and with it every turn that is `in_line`."""
         now = self.snapshot.now
-        if turn in self.reading:
-            return "disk_read"
-        need = self.warm.get(turn) or self.line.get(turn)
-        if need and (turn in self.warm or self._stands_aside(need, now) or need is self._head(now)):
-            return self._obstacle(need, now) or "in_line"
-        return "in_line"
+        return self._obstacle(head, now) if (head := self._head(now)) else None
 
     def moving(self) -> Iterator[Need]:
         """The line, without the turns that only their class's cap holds."""
@@ -344,6 +353,7 @@ class Gate:
     def _read(self, need: Need) -> None:
         self.room_tokens -= need.room_tokens
         self.reading[need.turn] = need
+        need.turn.disk_from = min(need.turn.disk_from, need.hit_tokens)
 
     def _admit(self, need: Need, grounds: Grounds, now: float) -> Admission:
         turn = need.turn

@@ -14,7 +14,7 @@ from aginfer.scheduler.shadow import ShadowCache
 from aginfer.scheduler.view import EngineView
 from aginfer.settings import Mode
 
-Verdict = Literal["admitted", "draining", "aborted"]
+Verdict = Literal["admitted", "draining", "aborted", "moved"]
 
 STALE_AFTER_S = 15.0
 """The engine answers between scheduler steps, and a step of a long prefill can take seconds."""
@@ -78,12 +78,20 @@ class ControlLoop:
         else:
             decisions = Decisions([Admission(turn, "deadline") for turn in self._waiters if deadline(turn) <= now])
         self._admit(decisions.admissions)
+        self._note_obstacles()
         took_s = self._clock.time() - now
         self._effects.on_pass(decisions, view, took_s)
         if took_s > _PAUSE_S:
             self._silent_since = now + took_s
         self._rests_until = now + took_s + min(_PAUSE_S, took_s * _REST_FACTOR)
         self.wake(min(_LONGEST_SLEEP_S, min(map(deadline, self._waiters), default=math.inf) - now))
+
+    def _note_obstacles(self) -> None:
+        """Time for which the engine does not answer is not put down to any rule of the gate's."""
+        now, is_answering = self._clock.time(), self.view is not None
+        for turn, obstacle in self.policy.obstacles().items():
+            if (reason := obstacle if is_answering else "no_state") != turn.held_for:
+                turn.hold_for(reason, now)
 
     @property
     def takes_orders(self) -> bool:
@@ -164,6 +172,8 @@ class ControlLoop:
         is_blind, turn.expected_output_tokens = self._is_blind(now), self.tracker.replies.expected_tokens(turn)
         self._waiters[turn] = tell
         self._admit(self.policy.on_arrival(turn, now, is_blind=is_blind, is_in_doubt=self._failed_readings > 0))
+        if turn.admitted_at is None:
+            turn.hold_for(self.policy.obstacle(turn) if self.view else "no_state", turn.arrived_at)
         # A cold turn needs a pass to get its place in line.
         if is_blind or self.policy.is_in_line(turn):
             self.wake()
@@ -178,14 +188,19 @@ class ControlLoop:
             self.shadow.on_served(turn, outcome)
         admissions = self.policy.on_finish(turn, outcome, now)
         self.tracker.finish(turn, outcome, now)
+        turn.gpu_s = self.policy.costs.gpu_s(turn, outcome, now)
         self._admit(admissions)
 
     def _admit(self, admissions: Iterable[Admission]) -> None:
         for admission in admissions:
             # One that was dismissed stays among the held until its handler has closed the accounts.
-            if tell := self._waiters.pop(admission.turn, None):
-                if admission.turn.dp_rank is None and self.policy.gates:
-                    admission.turn.dp_rank = admission.turn.context.dp_rank
-                self.tracker.admit(admission.turn, admission.cached_tokens, self._clock.time())
+            if tell := self._waiters.pop(turn := admission.turn, None):
+                if turn.dp_rank is None and self.policy.gates:
+                    turn.dp_rank = turn.context.dp_rank
+                if self.takes_orders and (view := self.view):
+                    turn.dram_from, disk_from = view.tier_starts(turn.context)
+                    turn.disk_from = min(turn.disk_from, disk_from)
+                turn.grounds = admission.grounds
+                self.tracker.admit(turn, admission.cached_tokens, self._clock.time())
                 self._effects.on_admission(admission)
                 tell("admitted")

@@ -104,7 +104,8 @@ class Policy:
                 self.costs.observe_turn(turn, outcome, now)
             found_tokens = self.costs.found_tokens(turn, outcome)
             gpu_s = self.costs.prefill_s(found_tokens, turn.prompt_tokens)
-            gpu_s += self.costs.hit_s(turn.prompt_tokens, outcome.output_tokens or 0) if outcome else 0.0
+            if outcome or turn.events:
+                gpu_s += self.costs.hit_s(turn.prompt_tokens, turn.output_tokens(outcome))
             self.shares.charge(turn.terms, min(gpu_s, now - turn.admitted_at))
             expected_tokens = round(min(turn.cached_tokens, turn.repeated_tokens) * turn.context.reuse)
             if found_tokens < self.settings.warm_share * expected_tokens:
@@ -122,7 +123,15 @@ class Policy:
     def obstacle(self, turn: Turn) -> Obstacle:
         """Why a held turn is held."""
         gate = self._gate_of(turn)
-        return gate.obstacle(turn) if gate else "no_state"
+        return next(gate.obstacles([turn])) if gate else "no_state"
+
+    def obstacles(self) -> dict[Turn, Obstacle]:
+        """The same for all of them, in far less time than it takes to ask for each."""
+        found: dict[Turn, Obstacle] = dict.fromkeys(self.tracker.held, "no_state")
+        for index, gate in enumerate(self.gates):
+            turns = [turn for turn in found if (turn.context.dp_rank or 0) == index]
+            found.update(zip(turns, gate.obstacles(turns), strict=True))
+        return found
 
     def is_in_line(self, turn: Turn) -> bool:
         gate = self._gate_of(turn)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from array import array
 from bisect import bisect_right
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+BATCH_TARGET_S = 600.0
+"""Nobody sits out so long a wait, and the SDKs give up on a request after it."""
 _TRAIL_TURNS = 32
 _TRAIL_FIELDS = 4
 _LANDMARKS = sorted({round(2 ** (step / 4)) for step in range(128)})
@@ -26,6 +29,11 @@ class TrafficClass:
     """With this many of its turns in the engine, the next is held."""
     max_held: int | None = None
     """With this many held, the next that would be is refused."""
+
+    @property
+    def is_batch(self) -> bool:
+        """Its job is meant to keep a full line, so that is nothing to warn of."""
+        return (self.target_wait_s or 0) >= BATCH_TARGET_S
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,10 +138,42 @@ class Turn:
     expected_output_tokens: int = 0
     dp_rank: int | None = None
     """Where it runs, if the engine has several data-parallel ranks. Its client may choose, or else the gate does."""
+    events: int = 0
+    """Of its stream, once that has ended. There is about one for each token."""
+
+    # For the operator. No decision rests on these.
+
+    paused_s: float | None = None
+    """How long its context had been idle, if it had been served before."""
+    held_for: str | None = None
+    held_since: float = 0.0
+    held_s: dict[str, float] = field(default_factory=dict)
+    """By reason, up to `held_since`."""
+    grounds: str | None = None
+    dram_from: float | None = None
+    disk_from: float = math.inf
+    """The tokens of its prompt from which its KV lay in DRAM, and on disk. The first is None if that was not known."""
+    shared_s: float = 0.0
+    """Once it has finished, its time in the engine, with each moment divided among all the turns that were there."""
+    gpu_s: float | None = None
+    """Once it has finished, and if the cost model can tell."""
 
     @property
     def program(self) -> Program:
         return self.context.program
+
+    def output_tokens(self, outcome: Outcome | None) -> int:
+        """A stream may give no usage, or be stopped before it does."""
+        return (outcome and outcome.output_tokens) or self.events
+
+    def hold_for(self, reason: str | None, now: float) -> None:
+        """From now on, or with None, no longer."""
+        self.held_s, self.held_for, self.held_since = self.held_s_at(now), reason, now
+
+    def held_s_at(self, now: float) -> dict[str, float]:
+        if self.held_for is None:
+            return self.held_s
+        return self.held_s | {self.held_for: self.held_s.get(self.held_for, 0.0) + now - self.held_since}
 
 
 @dataclass(eq=False, slots=True)

@@ -33,7 +33,6 @@ class Shares:
         """Those that have had less than half of their share."""
         self._reviewed_at = 0.0
         self.lightest_weight = self.least_boost = 1.0
-        self.gpu_s_by_class: dict[str, float] = defaultdict(float, {TrafficClass().name: 0.0})
 
     def account(self, terms: Terms) -> Account:
         name = terms.traffic_class.name, terms.key
@@ -53,7 +52,6 @@ class Shares:
 
     def charge(self, terms: Terms, gpu_s: float) -> None:
         self.account(terms).used_s += gpu_s
-        self.gpu_s_by_class[terms.traffic_class.name] += gpu_s
 
     def review(self, open_terms: Iterable[Terms], half_life_s: float, now: float) -> None:
         """An account counts while it has a turn open, and until its use has faded."""

@@ -120,6 +120,7 @@ class Tracker:
         self._failed: dict[Program, None] = {}
         """The idle programs that have never been served."""
         self._idle = _IdlePrograms()
+        self._shared_s = self._shared_at = 0.0
         self.programs: dict[str, Program] = {}
         self.contexts: dict[str, Context] = {}
         """By id. In both, the least recently active come first."""
@@ -145,6 +146,7 @@ class Tracker:
             self.returns.observe(context.pause, now - context.idle_since, returned=True)
         turn = Turn(context, prompt, now, tokens, min(repeated, tokens), terms, marks=prompt.marks())
         turn.queued_at = self._places.take(turn)
+        turn.paused_s = now - context.idle_since if context.served_turns and not context.turns else None
         program.turns.append(turn)
         context.turns.append(turn)
         program.ended, context.pause, context.terms = False, None, terms
@@ -153,7 +155,8 @@ class Tracker:
 
     def admit(self, turn: Turn, cached_tokens: int, now: float) -> None:
         del self.held[turn]
-        turn.admitted_at, turn.cached_tokens = now, cached_tokens
+        turn.hold_for(None, now)
+        turn.admitted_at, turn.cached_tokens, turn.shared_s = now, cached_tokens, -self._shared_time_s(now)
         self.in_engine[turn] = None
         self.prefixes.add(turn)
 
@@ -164,6 +167,10 @@ class Tracker:
         if not program.turns:
             self._idle.add(program, turn.terms.key)
         context.turns.remove(turn)
+        if turn.admitted_at is None:
+            turn.hold_for(None, now)
+        else:
+            turn.shared_s += self._shared_time_s(now)
         self.held.pop(turn, None)
         self.in_engine.pop(turn, None)
         program.idle_since = context.idle_since = now
@@ -239,6 +246,13 @@ class Tracker:
                 program.contexts.sort(key=lambda context: -context.tokens)
         while self._ended_at and now - next(iter(self._ended_at.values())) > _TOMBSTONE_S:
             del self._ended_at[next(iter(self._ended_at))]
+
+    def _shared_time_s(self, now: float) -> float:
+        """A clock that runs n times slower while n turns are in the engine. Each turn that comes or goes reads it."""
+        if self.in_engine:
+            self._shared_s += (now - self._shared_at) / len(self.in_engine)
+        self._shared_at = now
+        return self._shared_s
 
     def _has_expired(self, program: Program, idle_s: float) -> bool:
         """Were one-shot requests kept as long, each of the last hour's would own the system prompt, and be ranked."""

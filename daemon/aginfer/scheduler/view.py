@@ -1,5 +1,6 @@
 """The engine's state as the policy sees it: summed by context, and then for one data-parallel rank at one pass."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -37,6 +38,8 @@ class EngineView:
         """Where each context has the most."""
         self.being_read: set[str] = set()
         self._cached_tokens: dict[str, int] = defaultdict(int)
+        self._dram_tokens: dict[str, int] = defaultdict(int)
+        """Those that are not in HBM too."""
         self.unwritten_tokens: dict[str, int] = defaultdict(int)
         self._shared: list[Unit] = []
         most_tokens: dict[str, int] = {}
@@ -48,6 +51,9 @@ class EngineView:
                     self.being_read.update(unit.contexts)
                 if cached and len(unit.contexts) > 1:
                     self._shared.append(unit)
+                if cached and "hbm" not in unit.tiers:
+                    for context_id in unit.contexts:
+                        self._dram_tokens[context_id] += cached
                 unwritten = 0 if "disk" in unit.tiers else cached
                 for context_id in unit.contexts:
                     here[context_id] += unit.tokens
@@ -69,6 +75,13 @@ class EngineView:
     def kept_tokens(self, context: Context) -> int:
         """How much of it is in any tier."""
         return context.tokens if context.served_at >= self.read_at else self.owned_tokens.get(context.id, 0)
+
+    def tier_starts(self, context: Context) -> tuple[float, float]:
+        """The tokens from which its KV is in DRAM, and on disk. A path leaves a tier from its end."""
+        cached = self.cached_tokens(context)
+        disk_from = cached if self.kept_tokens(context) > cached else math.inf
+        in_dram = context.served_at < self.read_at and self._dram_tokens.get(context.id)
+        return cached - in_dram if in_dram else disk_from, disk_from
 
     def footprints(self, contexts: Iterable[Context]) -> dict[Context, float]:
         """The memory that each holds, or soon will. A prefix that several of them share is divided among them."""

@@ -1,32 +1,42 @@
 """/metrics: what is counted as it happens, and what is read at each scrape. No label holds a client's text."""
 
+import asyncio
 import collections
+import copy
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Literal, get_args
+from typing import get_args
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from aginfer.link.queue import IntentQueue
 from aginfer.link.sender import Sender
 from aginfer.protocol import ENDPOINTS, SUPPORT_LEVELS, MigrateReply, RankState, Refusal
+from aginfer.proxy.errors import ending_of
 from aginfer.scheduler.gate import Admission, Grounds, Obstacle
 from aginfer.scheduler.loop import ControlLoop
 from aginfer.scheduler.programs import Outcome, TrafficClass, Turn
 from aginfer.scheduler.settings import PolicySettings
 from aginfer.scheduler.view import EngineView
+from aginfer.status.class_counts import GATE_BUCKETS_S, ClassCounts, Ended, Waited
 from aginfer.status.health import measured_load, unknown_figures
 from aginfer.status.history import History, Total, Waits
 from aginfer.status.memory import engine_output_tokens, hits_by_rank
 from aginfer.status.reuse import Reuse
 
-_WAIT_BUCKETS_S = (0.005, 0.05, 0.25, 1, 2.5, 5, 10, 20, 30, 45, 60, 90, 120, 180, 240, 300)
+_SLICE_SAMPLES = 500
 _LATENCY_BUCKETS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5)
 _DEFAULTS = PolicySettings()
-_Waited = Literal["served", "unstreamed", "abandoned"]
 _TIER_FIELDS = {
     "capacity_tokens": "The size of a tier.",
     "used_tokens": "Tokens in a tier.",
@@ -61,9 +71,10 @@ class Metrics:
         def histogram(name: str, about: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
             return Histogram(f"aginfer_{name}", about, labels, registry=registry, buckets=buckets)
 
-        self.turns = counter("turns", "Finished turns: served, or else failed, refused or left.", "outcome")
+        self.turns = counter("turns", "Finished turns. A batch's that never left the gate are deferred.", "outcome")
         self.rewrites = counter("prompt_rewrites", "Turns that changed the start of their program's prompt.")
         self.recorded_turns = counter("recorded_turns", "Turns for --record: written, or else lost.", "outcome")
+        self.lost_log_lines = counter("log_lines_lost", "Lines that the log's reader did not take in time.")
         self.migrations = counter("migrations", "Moves of KV: applied, skipped, or failed later.", "outcome", "reason")
         self.webhook_events = counter("webhook_events", "Webhooks from the engine.", "kind")
         self.outbound_requests = counter("outbound_requests", "Requests sent from the outbound queue.", "endpoint")
@@ -71,30 +82,17 @@ class Metrics:
         self.gate_wait_seconds = histogram(
             "gate_wait_seconds",
             "Time at the gate, by why the turn entered.",
-            _WAIT_BUCKETS_S,
+            GATE_BUCKETS_S,
             "grounds",
         )
-        self.first_token_seconds = histogram(
-            "first_token_seconds",
-            "From a request to its stream's first token, to its whole reply if unstreamed, or to its client's leaving.",
-            (*_WAIT_BUCKETS_S, 600, 1200, 2400),
-            "class",
-            "outcome",
-        )
-        self.class_turns = counter("class_turns", "Finished turns.", "class", "outcome")
-        self.class_admissions = counter(
-            "class_admissions",
-            "Turns on time or late: by the first token, or by the gate if unstreamed.",
-            "class",
-            "wait",
-        )
-        self.class_output_tokens: dict[str, int] = defaultdict(int)
+        self.classes = ClassCounts()
+        registry.register(self.classes)
         self.state_read_seconds = histogram("state_read_seconds", "Time to read the state.", _LATENCY_BUCKETS_S)
         self.policy_pass_seconds = histogram("policy_pass_seconds", "Time of a policy pass.", _LATENCY_BUCKETS_S)
 
         # Prometheus sees no rate in a series' first sample, so each starts at zero.
         for family, values in (
-            (self.turns, ("served", "unserved")),
+            (self.turns, get_args(Ended)),
             (self.recorded_turns, ("written", "lost")),
             (self.webhook_events, ("threshold", "apply_failed")),
             (self.outbound_requests, ENDPOINTS),
@@ -110,13 +108,21 @@ class Metrics:
             self.migrations.labels("failed", reason)
 
     def add_class(self, name: str) -> None:
-        self.class_output_tokens[name] += 0
-        for waited in get_args(_Waited):
-            self.first_token_seconds.labels(name, waited)
-        for ended in ("served", "unserved"):
-            self.class_turns.labels(name, ended)
-        for wait in ("on_time", "late"):
-            self.class_admissions.labels(name, wait)
+        self.classes.of(name)
+
+    async def exposition(self) -> bytes:
+        """Each class has about 80 series, so the relay gets its turn after every few hundred."""
+        parts, samples, latest = [], 0, ""
+        for family in self.registry.collect():
+            for start in range(0, len(family.samples) or 1, _SLICE_SAMPLES):
+                text = generate_latest(piece := _Slice(family, start))
+                # The first two lines describe the family, and may come only once.
+                parts.append(text.split(b"\n", 2)[2] if family.name == latest else text)
+                samples, latest = samples + len(piece.family.samples), family.name
+                if samples >= _SLICE_SAMPLES:
+                    samples = 0
+                    await asyncio.sleep(0)
+        return b"".join(parts)
 
     def waits_s(self, held: Iterable[Turn], now: float) -> dict[str, list[float]]:
         """The present ones, by class. A retry's wait includes that of the turn whose place it took."""
@@ -128,13 +134,13 @@ class Metrics:
     def count_admission(self, admission: Admission, now: float) -> None:
         turn = admission.turn
         self.gate_wait_seconds.labels(admission.grounds).observe(now - turn.arrived_at)
-        self.history.open.waits[turn.terms.traffic_class.name].add(Waits(admissions=1, gate_s=now - turn.queued_at))
+        self.history.open.waits[turn.terms.traffic_class.name].add(Waits(admissions=1, gate_s=now - turn.arrived_at))
         if turn not in self._streams:
             self._judge(turn, now)
 
-    def count_wait(self, turn: Turn, outcome: _Waited, now: float) -> None:
+    def count_wait(self, turn: Turn, outcome: Waited, now: float) -> None:
         class_name, wait_s = turn.terms.traffic_class.name, now - turn.arrived_at
-        self.first_token_seconds.labels(class_name, outcome).observe(wait_s)
+        self.classes.of(class_name).waits[outcome].observe(wait_s)
         if outcome == "served":
             self.history.open.waits[class_name].add(Waits(streams=1, first_token_s=wait_s))
         # A client that left in time might have been served in time, or not.
@@ -147,22 +153,28 @@ class Metrics:
 
     def _judge(self, turn: Turn, now: float) -> None:
         class_name, is_late = turn.terms.traffic_class.name, self._is_late(turn, now)
-        self.class_admissions.labels(class_name, "late" if is_late else "on_time").inc()
+        self.classes.of(class_name).admissions["late" if is_late else "on_time"] += 1
         self.history.open.waits[class_name].add(Waits(turns=1, late_turns=is_late, longest_s=now - turn.queued_at))
 
     def count_turn(
         self, turn: Turn, outcome: Outcome | None, failure: str | None, status: int | None, now: float
     ) -> None:
-        class_name, ended = turn.terms.traffic_class.name, "served" if outcome else "unserved"
+        traffic_class, ending = turn.terms.traffic_class, ending_of(turn, outcome is not None, failure)
+        is_deferred = traffic_class.is_batch and turn.admitted_at is None
+        ended: Ended = ending if ending in ("served", "moved") else "deferred" if is_deferred else "unserved"
         self._streams.pop(turn, None)
         self.turns.labels(ended).inc()
-        self.class_turns.labels(class_name, ended).inc()
-        if failure:
+        counts = self.classes.of(traffic_class.name)
+        counts.turns[ended] += 1
+        counts.gpu_s += turn.gpu_s or 0.0
+        if failure and ended == "unserved" and ending in ("failed", "refused"):
             self.history.open.failures[failure] += 1
+        elif failure and ending == "cancelled" and not traffic_class.is_batch:
+            self.history.open.totals["abandoned_turns"] += 1
         if turn.admitted_at is not None and status in (None, 200):
             self.reuse.add(turn, outcome, now)
         if outcome:
-            self.class_output_tokens[class_name] += outcome.output_tokens or 0
+            counts.output_tokens += outcome.output_tokens or 0
             self.rewrites.inc(bool(turn.program.rewrites))
 
     def count_recorded(self, outcome: str) -> None:
@@ -184,6 +196,15 @@ class Metrics:
         self.migrations.labels("applied", "none").inc(len(reply.applied))
         for skip in reply.skipped:
             self.migrations.labels("skipped", skip.reason).inc()
+
+
+class _Slice(Collector):
+    def __init__(self, family: Metric, start: int) -> None:
+        self.family = copy.copy(family)
+        self.family.samples = family.samples[start : start + _SLICE_SAMPLES]
+
+    def collect(self) -> list[Metric]:
+        return [self.family]
 
 
 class Gauges(Collector):
@@ -236,7 +257,7 @@ class Gauges(Collector):
         states = collections.Counter(program.state for program in tracker.programs.values())
         by_state = {state: states[state] for state in ("reasoning", "acting", "paused", "ended")}
         yield _labelled(GaugeMetricFamily, "programs", "Tracked programs.", "state", by_state)
-        reasons = set(map(self._loop.policy.obstacle, tracker.held))
+        reasons = set(self._loop.policy.obstacles().values())
         blocking = {obstacle: int(obstacle in reasons) for obstacle in get_args(Obstacle)}
         yield _labelled(GaugeMetricFamily, "gate_obstacle", "1 for what holds some request.", "obstacle", blocking)
         levels: dict[str, float] = {level: level == self._loop.support.level for level in SUPPORT_LEVELS}
@@ -260,14 +281,17 @@ class Gauges(Collector):
         waits_s |= _by_class(self._loop.tracker.held, now)
         held = {name: len(waits) for name, waits in waits_s.items()}
         longest_s = {name: max(waits, default=0.0) for name, waits in waits_s.items()}
-        gpu_s = {} if "gpu_seconds" in unknown else policy.shares.gpu_s_by_class
-        output_tokens = self._metrics.class_output_tokens
+        batches = {each.name: 1 for each in self._classes() if each.is_batch}
+        counts = self._metrics.classes.by_name.items()
+        gpu_s = {} if "gpu_seconds" in unknown else {name: each.gpu_s for name, each in counts}
+        output_tokens = {name: each.output_tokens for name, each in counts}
         if "output_tokens" in unknown:
             output_tokens = {name: tokens for name, tokens in output_tokens.items() if tokens}
         for kind, name, about, values in (
             (GaugeMetricFamily, "class_held_requests", "Requests at the gate.", held),
             (GaugeMetricFamily, "class_held_oldest_age_seconds", "The longest present wait at the gate.", longest_s),
             (GaugeMetricFamily, "class_target_wait_seconds", "The wait that is aimed for.", targets_s),
+            (GaugeMetricFamily, "class_batch", "1 for a batch class, whose line raises no alert.", batches),
             (CounterMetricFamily, "class_gpu_seconds", "GPU time, by the cost model.", gpu_s),
             (CounterMetricFamily, "class_output_tokens", "Generated tokens.", output_tokens),
         ):

@@ -8,7 +8,7 @@ from urllib.parse import unquote_to_bytes
 
 import msgspec
 import structlog
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -122,7 +122,7 @@ class ControlRoutes:
         return json_response({"ready": ready}, 200 if ready else 503)
 
     async def _metrics_page(self, _: Request) -> Response:
-        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(await self._metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
 
     async def _event(self, request: Request) -> Response:
         event: Event = await self._decode(request, Event)  # type: ignore[arg-type]
