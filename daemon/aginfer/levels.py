@@ -128,8 +128,9 @@ class Demands(NamedTuple):
             raise ValueError(f"{_LEVEL_VARIABLE} is {level!r}, and must be one of {', '.join(SUPPORT_LEVELS)}")
         if codec not in CODECS:
             raise ValueError(f"{CODEC_VARIABLE} is {codec!r}, and must be one of {', '.join(CODECS)}")
-        if not re.fullmatch(r"([0-9]+\.?[0-9]*(e[+-]?[0-9]{1,2})?)?", wear := os.environ.get(WEAR_VARIABLE, "")):
-            raise ValueError(f"{WEAR_VARIABLE} is {wear!r}, and must be a number from 0 up")
+        wear = os.environ.get(WEAR_VARIABLE, "")
+        if not re.fullmatch(r"(unlimited|[0-9]+\.?[0-9]*(e[+-]?[0-9]{1,2})?)?", wear):
+            raise ValueError(f"{WEAR_VARIABLE} is {wear!r}, and must be a number from 0 up, or `unlimited`")
         if (one_copy := _SWITCH.get((os.environ.get(_ONE_COPY_VARIABLE) or "1").strip().lower())) is None:
             raise ValueError(f"{_ONE_COPY_VARIABLE} is {os.environ[_ONE_COPY_VARIABLE]!r}, and must be 1 or 0")
         return cls(level, codec, bool(os.environ.get(_DISK_VARIABLE)), one_copy)
