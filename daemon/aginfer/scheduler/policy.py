@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from statistics import fmean
 
 from aginfer.protocol import Hint, Mark, Migration
 from aginfer.scheduler.costs import CostModel
@@ -139,8 +138,7 @@ class Policy:
 
     @property
     def load(self) -> Load:
-        loads = [rank.meter.load for rank in self._ranks] or [Load()]
-        return Load(fmean(load.ratio for load in loads), max(load.expected_wait_s for load in loads))
+        return Load.of_ranks([rank.meter.load for rank in self._ranks])
 
     def _new_rank(self, snapshot: Snapshot) -> _Rank:
         settings = self.settings
