@@ -15,7 +15,7 @@ from harness.processes import AGINFER, Process, free_port, scratch
 
 HBM_TOKENS = 4096
 A_CORE_A_RANK = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
-A_DISK = {"AGINFER_DISK_GB": "2"}
+A_DISK = {"AGINFER_DISK_GB": "2", "AGINFER_DISK_WRITE_GB_PER_DAY": "unlimited"}
 NO_DISK = {"AGINFER_DISK_GB": "0"}
 SMALL_WINDOW_POOL = "--max-total-tokens", 8192, "--swa-full-tokens-ratio", 0.1875, "--chunked-prefill-size", 512
 STATE_SLOTS = 12
