@@ -16,8 +16,11 @@ groups:
           summary: "The daemon at {{ $labels.instance }} keeps restarting."
           description: Look for sglang_sustained_unreachable in its log, and for a dump in its dump folder.
 
+      # A new replica's engine gets half an hour to load its model.
       - alert: AginferEngineUnreachable
-        expr: aginfer_engine_up == 0
+        expr: |
+          aginfer_engine_up == 0
+            and (max_over_time(aginfer_engine_up[1h]) == 1 or aginfer_engine_up offset 30m)
         for: 3m
         labels: {severity: critical}
         annotations:
@@ -32,6 +35,14 @@ groups:
           summary: "The engine behind {{ $labels.instance }} answers, but says that it cannot serve."
           description: It may be warming up, paused or stopping. Read its log.
 
+      - alert: AginferClassesNotReloaded
+        expr: aginfer_classes_reload_failed > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The daemon at {{ $labels.instance }} cannot use its classes file."
+          description: The old classes stay, but a restart would fail. Look for classes_not_reloaded in its log.
+
       - alert: AginferOutboundStuck
         expr: aginfer_outbound_oldest_age_seconds > 60 and aginfer_outbound_consecutive_failures >= 10
         for: 1m
@@ -43,15 +54,18 @@ groups:
       - alert: AginferTurnsFailing
         expr: |
           sum without (outcome) (rate(aginfer_turns_total{outcome="unserved"}[5m]))
-            / sum without (outcome) (rate(aginfer_turns_total[5m])) > 0.1
+            / sum without (outcome) (rate(aginfer_turns_total{outcome=~"served|unserved"}[5m])) > 0.1
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: "{{ $value | humanizePercentage }} of turns at {{ $labels.instance }} are not served."
           description: They failed, were refused, or their clients left. Unstreamed clients need a timeout above the wait.
 
+      # A batch class is meant to keep a line, and load then measures that line. The next alert covers the other classes.
       - alert: AginferOverloaded
-        expr: avg_over_time(aginfer_load[5m]) > 1
+        expr: |
+          avg_over_time(aginfer_load[5m]) > 1
+            unless sum without (class) (max_over_time(aginfer_class_held_requests[5m]) and aginfer_class_batch) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -61,9 +75,11 @@ groups:
       # A turn counts as late only once its wait has ended, so the second half covers a line that does not move.
       - alert: AginferWaitsOverTarget
         expr: |
-          sum without (wait) (rate(aginfer_class_admissions_total{wait="late"}[5m]))
-            / sum without (wait) (rate(aginfer_class_admissions_total[5m])) > 0.1
-          or aginfer_class_held_oldest_age_seconds - 2 * aginfer_class_target_wait_seconds > 0
+          (
+            sum without (wait) (rate(aginfer_class_admissions_total{wait="late"}[5m]))
+              / sum without (wait) (rate(aginfer_class_admissions_total[5m])) > 0.1
+            or aginfer_class_held_oldest_age_seconds - 2 * aginfer_class_target_wait_seconds > 0
+          ) unless aginfer_class_batch
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -74,6 +90,7 @@ groups:
         expr: |
           histogram_quantile(0.9, sum without (outcome) (rate(aginfer_first_token_seconds_bucket{outcome!="unstreamed"}[5m])))
             - aginfer_class_target_wait_seconds > 30
+            unless aginfer_class_batch
         for: 10m
         labels: {severity: warning}
         annotations:

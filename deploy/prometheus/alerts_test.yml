@@ -24,7 +24,7 @@ tests:
         eval_time: 20m
         exp_samples: [{labels: '{alertname="AginferDaemonRestarting",instance="ill"}', value: 1}]
 
-  - name: an engine that is gone, unlike one that is loading its model
+  - name: an engine that is gone, unlike one that has just stopped
     interval: 1m
     input_series:
       - {series: 'aginfer_engine_up{instance="ill"}', values: 1 0x5}
@@ -33,6 +33,26 @@ tests:
       - expr: *firing
         eval_time: 5m
         exp_samples: [{labels: '{alertname="AginferEngineUnreachable",instance="ill"}', value: 1}]
+
+  - name: an engine that never starts, unlike a new one that is loading its model
+    interval: 1m
+    input_series:
+      - {series: 'aginfer_engine_up{instance="ill"}', values: 0x35}
+      - {series: 'aginfer_engine_up{instance="well"}', values: _x10 0x25}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 35m
+        exp_samples: [{labels: '{alertname="AginferEngineUnreachable",instance="ill"}', value: 1}]
+
+  - name: a classes file that stays bad, unlike one that is soon mended
+    interval: 1m
+    input_series:
+      - {series: 'aginfer_classes_reload_failed{instance="ill"}', values: 0 1x6}
+      - {series: 'aginfer_classes_reload_failed{instance="well"}', values: 0 0 1 1 1 1 0 0}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 7m
+        exp_samples: [{labels: '{alertname="AginferClassesNotReloaded",instance="ill"}', value: 1}]
 
   - name: work that is both old and failing, unlike either alone
     interval: 1m
@@ -144,6 +164,46 @@ tests:
       - expr: *firing
         eval_time: 20m
         exp_samples: [{labels: '{alertname="AginferFirstTokenSlow",instance="ill"}', value: 1}]
+
+  - name: a full line in a batch class, which raises nothing
+    interval: 1m
+    input_series:
+      - {series: 'aginfer_class_batch{instance="well",class="batch"}', values: 1x20}
+      - {series: 'aginfer_load{instance="well"}', values: 6x20}
+      - {series: 'aginfer_class_held_requests{instance="well",class="batch"}', values: 4096x20}
+      - {series: 'aginfer_class_held_oldest_age_seconds{instance="well",class="batch"}', values: 5000x20}
+      - {series: 'aginfer_class_target_wait_seconds{instance="well",class="batch"}', values: 600x20}
+      - {series: 'aginfer_class_admissions_total{instance="well",class="batch",wait="late"}', values: 0+20x20}
+      - {series: 'aginfer_first_token_seconds_bucket{instance="well",class="batch",outcome="served",le="3000"}', values: 0x20}
+      - {series: 'aginfer_first_token_seconds_bucket{instance="well",class="batch",outcome="served",le="+Inf"}', values: 0+20x20}
+      - {series: 'aginfer_turns_total{instance="well",outcome="served"}', values: 0+20x20}
+      - {series: 'aginfer_turns_total{instance="well",outcome="unserved"}', values: 0x20}
+      - {series: 'aginfer_turns_total{instance="well",outcome="deferred"}', values: 0+900x20}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples: []
+
+  - name: trouble that a batch class does not hide
+    interval: 1m
+    input_series:
+      - {series: 'aginfer_class_batch{instance="idle-batch",class="batch"}', values: 1x20}
+      - {series: 'aginfer_class_held_requests{instance="idle-batch",class="batch"}', values: 0x20}
+      - {series: 'aginfer_class_held_requests{instance="idle-batch",class="a"}', values: 50x20}
+      - {series: 'aginfer_load{instance="idle-batch"}', values: 2x20}
+      - {series: 'aginfer_class_batch{instance="full-batch",class="batch"}', values: 1x20}
+      - {series: 'aginfer_class_held_oldest_age_seconds{instance="full-batch",class="a"}', values: 200x20}
+      - {series: 'aginfer_class_target_wait_seconds{instance="full-batch",class="a"}', values: 60x20}
+      - {series: 'aginfer_turns_total{instance="full-batch",outcome="served"}', values: 0+20x20}
+      - {series: 'aginfer_turns_total{instance="full-batch",outcome="unserved"}', values: 0+20x20}
+      - {series: 'aginfer_turns_total{instance="full-batch",outcome="deferred"}', values: 0+900x20}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="AginferOverloaded",instance="idle-batch"}', value: 1}
+          - {labels: '{alertname="AginferTurnsFailing",instance="full-batch"}', value: 1}
+          - {labels: '{alertname="AginferWaitsOverTarget",instance="full-batch"}', value: 1}
 
   - name: rebuilds that take a third of one rank, unlike as much on two
     interval: 1m

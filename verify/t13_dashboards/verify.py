@@ -148,13 +148,14 @@ async def stage_waits_rebuilds_and_the_disk_are_measured():
 async def stage_every_query_returns_data():
     """Two daemons are scraped, since a join that works for one may fail for several. One's engine has a bad disk."""
     shared, other_port, queries = shared_engine(), free_port(), dashboard_queries() | alert_queries()
+    (classes := scratch() / "classes.toml").write_text('[[class]]\nname = "batch"\ntarget_wait_s = 600\n')
     # More than HBM holds, so that there are migrations.
     prompts = {f"private-{number}": tokens(SIZE - 29) for number in range(6)}
     async with (
         run_prometheus(shared.daemon_port, other_port) as prometheus,
         stack(shared) as (daemon, _),
         fake_engine() as ailing,
-        run_daemon(ailing.url, port=other_port) as other,
+        run_daemon(ailing.url, "--classes", classes, port=other_port) as other,
     ):
         break_disk(ailing)
         # Its engine says nothing of what was cached, so while it only observes, that is unknown.
