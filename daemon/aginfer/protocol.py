@@ -147,6 +147,8 @@ class EngineState(Struct):
     paused: list[str]
     ranks: list[RankState]
     ready: bool = True
+    stopping: bool = False
+    """It has had SIGTERM, and exits as soon as it has no request."""
     support: Support = Support()
     codec: str = "none"
     """As in `support`."""

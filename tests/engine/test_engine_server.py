@@ -19,7 +19,7 @@ def test_a_level_is_left_only_at_the_threshold_below():
 
 def test_with_no_rank_named_programs_spread_and_stay_with_their_side_calls():
     def control(ranks):
-        return Control(mock.Mock(ranks=ranks), mock.Mock(), Support(), "none")
+        return Control(mock.Mock(ranks=ranks), mock.Mock(), Support())
 
     ranks = [control(2).rank_of(f"agent-{number}") for number in range(100)]
     assert 40 <= sum(ranks) <= 60 and ranks == [control(2).rank_of(f"agent-{n}{SIDE_MARK}7") for n in range(100)]

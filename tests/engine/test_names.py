@@ -70,10 +70,10 @@ def our_names():
 
 def library_names():
     torch = pytest.importorskip("torch")
-    kinds = [str, list, dict, set, type, Counter, Path, re.Pattern, logging.Logger, contextlib.ExitStack]
+    kinds = [int, str, list, dict, set, type, Counter, Path, re.Pattern, logging.Logger, contextlib.ExitStack]
     kinds += [argparse.ArgumentParser, asyncio.Future, asyncio.AbstractEventLoop, inspect.Signature, hashlib.sha256()]
     kinds += [inspect.BoundArguments, shutil.disk_usage("."), metadata.Distribution, queue.Queue]
-    kinds += [torch.Tensor, torch.dtype, torch.device, torch.distributed.FileStore]
+    kinds += [torch.Event, torch.Tensor, torch.dtype, torch.device, torch.distributed.FileStore]
     return {name for kind in kinds for name in dir(kind)} | OTHER_LIBRARIES
 
 

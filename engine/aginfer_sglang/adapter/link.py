@@ -44,6 +44,10 @@ class SchedulerLink:
         return bool(self._manager.is_ready())
 
     @property
+    def stopping(self) -> bool:
+        return bool(self._manager.gracefully_exit)
+
+    @property
     def silent_s(self) -> float:
         return next((time.monotonic() - call.sent_at for call in self._calls.values()), 0.0)
 

@@ -61,7 +61,7 @@ def _mount(app: Any, manager: Any, scheduler_info: dict[str, Any]) -> None:
         return
     daemon_url = os.environ["AGINFER_NOTIFY_URL"]
     manager.aginfer_control = Control(
-        SchedulerLink(manager), Notifier(daemon_url, token_for(daemon_url, chosen_token())), support, support.codec
+        SchedulerLink(manager), Notifier(daemon_url, token_for(daemon_url, chosen_token())), support
     )
     app.router.routes += routes(manager.aginfer_control, own_token(chosen_token()))
     logging.getLogger("uvicorn.access").addFilter(is_worth_logging)

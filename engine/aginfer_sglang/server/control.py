@@ -36,6 +36,9 @@ class Link(Protocol):
     def ready(self) -> bool: ...
 
     @property
+    def stopping(self) -> bool: ...
+
+    @property
     def silent_s(self) -> float:
         """How long the oldest unanswered call has waited."""
 
@@ -44,11 +47,10 @@ class Link(Protocol):
 
 
 class Control:
-    def __init__(self, link: Link, notifier: Notifier, support: Support, codec: str) -> None:
+    def __init__(self, link: Link, notifier: Notifier, support: Support) -> None:
         self._link = link
         self._notifier = notifier
         self._support = support
-        self._codec = codec
 
     def rank_of(self, context: str) -> int | None:
         """For a request that names no rank, as in observe mode. Its program stays on one, where its KV is."""
@@ -76,8 +78,9 @@ class Control:
             paused=reports[0].paused,
             ranks=[report.state for report in reports],
             ready=self._link.ready,
+            stopping=self._link.stopping,
             support=self._support,
-            codec=self._codec,
+            codec=self._support.codec,
         )
 
     async def migrate(self, request: MigrateRequest) -> MigrateReply:

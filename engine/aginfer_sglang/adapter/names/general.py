@@ -17,6 +17,8 @@ _OPTIONS = {
     "srt.configs.nemotron_shortcut": "sdsa_index_head_dim",
     "srt.environ": "envs",
     "srt.environ:Envs": "SGLANG_ENABLE_TREE_CACHE_SANITY_CHECK SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR",
+    f"{_CACHE}.hicache_storage:PoolName": "DRAFT_INDEXER INDEXER",
+    f"{_CACHE}.pool_host.mha": "MHATokenToKOnlyPoolHost",
     "srt.plugins": "load_plugins",
     "srt.runtime_context": "get_device get_memory get_parallel get_platform get_serving",
     "srt.server_args": "prepare_server_args",
@@ -62,7 +64,7 @@ _PROCESSES = {
     "srt.managers.tokenizer_manager": "print_exception_wrapper",
     "srt.managers.tokenizer_manager:TokenizerManager": """
         _dispatch_to_scheduler _handle_batch_output _result_dispatcher asyncio_tasks auto_create_handle_loop event_loop
-        generate_request init_communicators is_pause is_ready last_receive_tstamp
+        generate_request gracefully_exit init_communicators is_pause is_ready last_receive_tstamp
     """,
     "srt.model_executor.forward_mode:ForwardMode": "is_decode is_extend",
     "srt.runtime_context:ParallelContext": "dp_rank launch_world_size num_dp_ranks",
