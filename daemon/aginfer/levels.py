@@ -82,7 +82,7 @@ def of_options(options: Mapping[str, object]) -> Support:
     return lowest(
         Support(level, f"{feature} (--{name.replace('_', '-')} is {options[name]})")
         for name, (free, level, feature) in _OPTIONS.items()
-        if options[name] not in free
+        if options.get(name, free[0]) not in free
     )
 
 
