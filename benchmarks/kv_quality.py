@@ -1,7 +1,7 @@
-"""What each codec costs in accuracy, beside FP8 KV, on a real model in the real engine.
+"""What each lossy codec costs in accuracy, beside FP8 KV, on a real model in the real engine.
 
 A prompt is Python's own source with facts planted in it. It is computed, sent to DRAM and loaded back. Then the source
-that follows it is scored, and each fact is asked for. The first arm is exact, and the others are compared with it.
+that follows it is scored, and each fact is asked for. The first arm is plain, and the others are compared with it.
 """
 
 import argparse
@@ -26,7 +26,7 @@ PAGE, SCORED_TOKENS = 64, 256
 FP8 = "--kv-cache-dtype", "fp8_e4m3"
 ARMS = {
     # The codec, further flags, and the planes that are rotated before they are coded.
-    "exact": ("none", (), ""),
+    "plain": ("none", (), ""),
     "FP8": ("none", FP8, ""),
     "q8": ("q8", (), ""),
     "q6": ("q6", (), ""),
@@ -109,7 +109,7 @@ async def main() -> None:
     results = {}
     for name in ARMS:
         results[name] = await run_arm(name, options.model, documents)
-        print(row(name, results[name], results["exact"]), flush=True)
+        print(row(name, results[name], results["plain"]), flush=True)
 
 
 if __name__ == "__main__":

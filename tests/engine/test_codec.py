@@ -1,20 +1,23 @@
-"""The codec. With a GPU the kernels run on it, and otherwise in Triton's interpreter, in a process of their own."""
+"""The lossy codecs. With a GPU the kernels run on it, and otherwise in Triton's interpreter, in another process."""
 
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 torch = pytest.importorskip("torch")
 
-from aginfer_sglang.codec.kernels import TritonCodec  # noqa: E402
+from aginfer_sglang.codec.kernels.lossy import LossyKernels  # noqa: E402
 from aginfer_sglang.codec.layout import Layout, Plane, Uncodable  # noqa: E402
-from aginfer_sglang.codec.reference import TorchCodec  # noqa: E402
+from aginfer_sglang.codec.reference import LossyReference  # noqa: E402
 
+# Threads that wait for each other make small operations a hundred times slower on a busy host.
+torch.set_num_threads(1)
 ON_GPU, IS_INTERPRETED = torch.cuda.is_available(), bool(os.environ.get("TRITON_INTERPRET"))
 DEVICE = "cuda" if ON_GPU else "cpu"
-CODEC = TritonCodec if ON_GPU else TorchCodec
+CODEC = LossyKernels if ON_GPU else LossyReference
 ATTENTION, LATENT = (Plane(2, 128, True), Plane(2, 128, False)), (Plane(1, 576, True),)
 PAGE, LAYERS, PAGES = 64, 2, 4
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
@@ -41,8 +44,7 @@ class Pools:
 
     def round_trip(self, source=(3, 1)):
         self.codec.encode(slots(*source), slots(2, 0))
-        for layer in range(LAYERS):
-            self.codec.decode(layer, slots(0, 2), slots(2, 0))
+        self.codec.decode(range(LAYERS), slots(0, 2), slots(2, 0))
         return self.numbers(0, 2)
 
 
@@ -115,13 +117,13 @@ needs_kernels = pytest.mark.skipif(not ON_GPU and not IS_INTERPRETED, reason="th
 )
 @pytest.mark.parametrize("planes", [ATTENTION, LATENT])
 def test_the_kernels_agree_with_torch(bits, dtype, planes):
-    ours, reference = (Pools(bits, dtype, planes, codec, uneven) for codec in (TritonCodec, TorchCodec))
+    ours, reference = (Pools(bits, dtype, planes, codec, uneven) for codec in (LossyKernels, LossyReference))
     exact, expected = reference.numbers(3, 1), reference.round_trip()
     # Their divisions round differently, so a number that lies midway between two codes may take either.
     assert (ours.round_trip() - exact).abs().mean() <= 1.02 * (expected - exact).abs().mean()
     ours.host.copy_(reference.host)
     for layer in range(LAYERS):
-        ours.codec.decode(layer, slots(0, 2), slots(2, 0))
+        ours.codec.decode(range(layer, layer + 1), slots(0, 2), slots(2, 0))
     limits = torch.finfo(dtype)
     assert ours.numbers(0, 2).allclose(expected, rtol=limits.eps, atol=max(1e-5, limits.eps * limits.tiny))
 
@@ -129,9 +131,9 @@ def test_the_kernels_agree_with_torch(bits, dtype, planes):
 @needs_kernels
 @pytest.mark.parametrize("staged_pages", [0, 2])
 def test_the_kernels_write_the_same_pages_through_a_small_buffer(staged_pages, monkeypatch):
-    whole = Pools(6, torch.float16, codec=TritonCodec)
-    monkeypatch.setattr(TritonCodec, "staging_bytes", staged_pages * whole.layout.page_bytes)
-    pieces = Pools(6, torch.float16, codec=TritonCodec)
+    whole = Pools(6, torch.float16, codec=LossyKernels)
+    monkeypatch.setattr(LossyKernels, "staging_bytes", staged_pages * whole.layout.page_bytes)
+    pieces = Pools(6, torch.float16, codec=LossyKernels)
     for pools in (whole, pieces):
         pools.codec.encode(slots(3, 0, 1), slots(1, 2, 0).cpu())
         pools.codec.encode(slots(3)[:0], slots(1)[:0].cpu())
@@ -143,6 +145,15 @@ def test_the_kernels_write_the_same_pages_through_a_small_buffer(staged_pages, m
 @pytest.mark.slow
 @pytest.mark.skipif(ON_GPU or IS_INTERPRETED, reason="the tests above have run")
 def test_the_interpreter_runs_them():
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "test_the_kernels"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        __file__,
+        str(Path(__file__).with_name("test_exact_codec.py")),
+        "-k",
+        "test_the_kernels",
+    ]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert "8 passed" in done.stdout, done.stdout
+    assert done.returncode == 0 and "passed" in done.stdout and "skipped" not in done.stdout, done.stdout

@@ -1,1 +1,1 @@
-"""Coded KV pages: their format, a version in torch, and the same in Triton."""
+"""Coded KV pages: their formats, the codecs in torch, and the same in Triton."""

@@ -1,0 +1,1 @@
+"""The codecs in Triton. Only coded bytes cross the bus."""
