@@ -130,6 +130,8 @@ class RankState(Struct):
     disk_fault: str | None = None
     """Why the disk is out of use for now."""
     disk_written_bytes: int = 0
+    disk_bytes_per_token: int = 0
+    """What a token takes on disk, over all of its tensor-parallel ranks."""
     disk_allowance_tokens: int | None = None
     """What may be written now, if wear is limited."""
     disk_limit_bytes_per_day: float | None = None
