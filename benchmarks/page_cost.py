@@ -15,12 +15,13 @@ from unittest.mock import Mock
 import msgspec
 from policy_pass import NOW, populate
 
+from aginfer.protocol import Work
 from aginfer.scheduler.loop import ControlLoop
 from aginfer.scheduler.policy import Policy
 from aginfer.scheduler.programs import TrafficClass
 from aginfer.scheduler.settings import PolicySettings
 from aginfer.scheduler.view import EngineView
-from aginfer.status.history import SPANS_S
+from aginfer.status.history import SPANS_S, ServedTurn
 from aginfer.status.metrics import Metrics
 from aginfer.status.page.notices import Status
 from aginfer.status.page.routes import Feed, Query
@@ -59,7 +60,12 @@ async def main() -> None:
     loop.on_view(view)
     loop.policy.decide(view, NOW)
     sampler = Sampler(loop, metrics)
+    for rank in state.ranks:
+        rank.prefill = rank.decode = Work(steps=100, tokens=10_000, seconds=1.0)
+        loop.policy.costs.observe(rank)
+    metrics.history.turns.extend(ServedTurn(NOW - n / 10, 1.0, n % 60, 20_000, 19_000) for n in range(1000, 0, -1))
     for _ in range(SPANS_S[0]):
+        metrics.history.open.totals["served_turns"] += 10
         sampler.sample(NOW, 1.0)
     status = Status(loop, Mock(error=None), Mock(consecutive_failures=0), metrics)
     feed = Feed(loop, metrics, status, lambda: [TrafficClass()])

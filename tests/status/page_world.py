@@ -3,9 +3,9 @@ from types import SimpleNamespace
 
 from aginfer.scheduler.programs import TrafficClass
 from aginfer.status.metrics import Metrics
-from aginfer.status.page.notices import Status
-from aginfer.status.page.routes import Feed, Query
+from aginfer.status.page.routes import Query
 from aginfer.status.sampler import Sampler
+from harness.watched import feed_of
 from policy_world import World
 
 
@@ -19,8 +19,7 @@ class PageWorld(World):
         super().__init__(**settings)
         self.sampler = Sampler(self.loop, self.metrics)
         self.sampler.follow_engine()
-        status = Status(self.loop, self.reader, self.sender, self.metrics)
-        self.feed = Feed(self.loop, self.metrics, status, lambda: self.classes)
+        self.feed = feed_of(self.loop, self.metrics, lambda: self.classes, self.reader, self.sender)
 
     def on_admission(self, admission):
         super().on_admission(admission)
@@ -32,6 +31,13 @@ class PageWorld(World):
     def elapse(self, seconds):
         for _ in range(seconds):
             self.decide(self.clock.now + 1)
+            self.sampler.sample(self.clock.now, 1.0)
+
+    def go_silent(self, seconds):
+        """The engine is gone, and passes go on."""
+        for _ in range(seconds):
+            self.loop.on_failed_reading(is_lasting=False)
+            self.clock.run_until(self.clock.now + 1)
             self.sampler.sample(self.clock.now, 1.0)
 
     def read(self, **query):

@@ -1,6 +1,7 @@
 import pytest
 
 from aginfer.protocol import Unit, Work
+from aginfer.scheduler.load import Load
 from aginfer.scheduler.programs import Outcome
 from aginfer.status.history import SLOTS, SPANS_S, History, Tally
 from aginfer.status.programs import overview
@@ -23,6 +24,22 @@ def test_the_history_is_bounded_and_each_span_covers_its_time():
         whole = Tally.of(history.slots[span_s])
         assert len(history.slots[span_s]) == SLOTS and whole.seconds == pytest.approx(span_s, rel=0.02)
         assert whole.per_s("output_tokens") == pytest.approx(7 / 1.002)
+
+
+def test_a_peak_is_a_maximum_in_every_span_and_a_young_daemons_axis_is_its_age(world, monkeypatch):
+    def elapse(seconds, load, tokens):
+        monkeypatch.setattr(world.loop, "load", lambda: Load(load))
+        for _ in range(seconds):
+            world.metrics.history.open.totals["output_tokens"] += tokens
+            world.elapse(1)
+        readings = [world.read(span_s=span_s) for span_s in SPANS_S]
+        return [(each["load"]["peak"], each["throughput"]["peak"], each["covered_s"]) for each in readings]
+
+    elapse(30, 0.5, 10)
+    elapse(1, 1.42, 100)
+    elapse(20, 0.5, 100)
+    assert elapse(25, 0.5, 10) == [(1.42, 100, 76)] * 3
+    assert elapse(324, 0.5, 10) == [(0.5, 10, 298), (1.42, 100, 400), (1.42, 100, 400)]
 
 
 def test_the_engines_counters_count_from_first_contact_and_through_its_restart(world):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aginfer.proxy.naming import canonical_id
-from aginfer.scheduler.programs import Trail
+from aginfer.scheduler.programs import Terms, TrafficClass, Trail
 from aginfer.status.page.programs import PAGE_ROWS, readable_name, take_census
 from aginfer.status.page.routes import Query
 from page_world import PageWorld
@@ -59,6 +59,29 @@ def test_the_longest_wait_is_first_the_quiet_are_last_and_turns_move_nobody(worl
     assert world.names() == ["d", "c", "a", "b", "quiet"] and world.names(group="held") == ["d", "c"]
 
 
+def test_a_class_filters_the_rows_and_their_counts(world):
+    for name in ("a", "b", "c"):
+        world.serve(name, 100, terms=Terms(TrafficClass("batch" if name == "b" else "default")))
+    world.arrive("c", 100, terms=Terms(TrafficClass("batch")))
+    assert world.names(class_name="batch") == ["c", "b"] and world.names(class_name="default") == ["a"]
+    assert world.read(class_name="batch")["programs"]["counts"] == {
+        "all": 2,
+        "held": 1,
+        "running": 0,
+        "idle": 1,
+        "noted": 0,
+    }
+
+
+def test_a_turn_behind_others_is_given_the_cause_that_holds_the_first(world):
+    world.crowd()
+    for number in range(3):
+        world.send(f"cold-{number}", 9000)
+    world.decide()
+    assert list(world.obstacles().values()) == ["no_room", "in_line", "in_line"]
+    assert [row["held_for"] for row in world.read(group="held")["programs"]["rows"]] == ["no_room"] * 3
+
+
 def test_ten_thousand_programs_are_all_within_reach_of_a_small_reply(world):
     names = [f"agent-{number}" for number in range(10_000)]
     world.tracker.reconcile(dict.fromkeys(names, 96), now=0)
@@ -71,7 +94,7 @@ def test_other_tasks_run_during_a_census_and_may_end_programs(world):
     world.tracker.reconcile({f"agent-{number}": 96 for number in range(10_000)}, now=0)
 
     async def end_programs_meanwhile():
-        census = asyncio.create_task(take_census(world.tracker.programs.values(), "", "all", 0))
+        census = asyncio.create_task(take_census(world.tracker.programs.values(), Query(), 0))
         while not census.done():
             await asyncio.sleep(0)
             world.tracker.end(next(iter(world.tracker.programs)), 0)

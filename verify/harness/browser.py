@@ -6,6 +6,7 @@ import base64
 import contextlib
 import functools
 import os
+import re
 import shutil
 import unittest
 from pathlib import Path
@@ -15,8 +16,9 @@ from selenium.webdriver import Chrome, ChromeOptions, ChromeService, Keys
 from harness.processes import scratch
 from harness.stages import until
 
-DESKTOP_PX, PHONE_PX = 1280, 390
+DESKTOP_PX, PHONE_PX = 1280, 320
 _FLAGS = "headless disable-gpu disable-quic disable-background-networking disable-component-update no-proxy-server"
+_POLL = re.compile(r"aginfer/(page|turns)\?")
 _HASTE = "{ const later = setTimeout; setTimeout = (action, delayMs) => later(action, delayMs / 4); }"
 _NEXT_CHANGE = """
 const [done] = arguments;
@@ -28,6 +30,9 @@ _ROWS = """
 const text = (row, part) => row.querySelector(part).innerText;
 const rows = [...document.querySelectorAll("#programs tr")];
 return rows.map((row) => [text(row, ".id"), `${text(row, ".now")} ${text(row, ".kv")}`]);
+"""
+_STEPS = """
+return [...document.querySelectorAll("#steps li")].map((step) => [...step.children].map((part) => part.textContent));
 """
 _FAULTS = """
 const pen = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
@@ -47,6 +52,12 @@ for (const element of document.body.querySelectorAll("*")) {
   const isCut = element.clientWidth && element.scrollWidth > element.clientWidth + 1;
   if (contrast < 4.5) faults.push(`${element.textContent}: a contrast of ${contrast}`);
   if (isCut || element.getBoundingClientRect().right > arguments[0]) faults.push(`${element.textContent}: cut off`);
+}
+for (const cell of document.querySelectorAll("tbody :is(td, th) + td")) {
+  const [left, right] = [cell.previousElementSibling, cell].map((each) => each.getBoundingClientRect());
+  const padding = parseFloat(getComputedStyle(cell.previousElementSibling).paddingRight);
+  const isBeside = cell.checkVisibility() && right.left > left.left && right.top < left.bottom;
+  if (isBeside && right.left - left.right + padding < 10) faults.push(`${cell.textContent}: runs into its neighbour`);
 }
 return faults;
 """
@@ -73,6 +84,12 @@ class Page:
     async def click(self, selector):
         await asyncio.to_thread(lambda: self.driver.find_element("css selector", selector).click())
 
+    async def choose(self, selector, value):
+        await self.click(f"{selector} option[value='{value}']")
+
+    async def reload(self):
+        await asyncio.to_thread(self.driver.refresh)
+
     async def type(self, selector, text):
         """In place of what the field has."""
         keys = Keys.CONTROL + "a" + Keys.NULL, Keys.DELETE, text, Keys.ENTER
@@ -84,14 +101,18 @@ class Page:
         )
         return await self.script(source, selector) or ""
 
-    async def shows(self, text, selector="body"):
+    async def shows(self, text, selector="body", timeout_s=30.0):
         async def is_shown():
             return text in await self.text(selector)
 
-        await self._until(is_shown, f"{selector} shows {text!r}")
+        await self._until(is_shown, f"{selector} shows {text!r}", timeout_s)
 
     async def has_status(self, title, tone):
         await self.shows(title, f"#health[data-tone={tone}] h3")
+
+    async def steps(self):
+        """What each says, by its title."""
+        return dict(await self.script(_STEPS))
 
     async def rows(self):
         """What each says, by the name that it shows, in order."""
@@ -117,11 +138,11 @@ class Page:
                 await self._photograph(Path(folder) / f"{name}-{width_px}-{scheme}.png", width_px)
             assert await self.script(_FAULTS, width_px) == [], (width_px, scheme, await self.script(_FAULTS, width_px))
 
-    async def _until(self, condition, what):
+    async def _until(self, condition, what, timeout_s=30.0):
         async def holds():
             return await condition() or await asyncio.to_thread(self.driver.execute_async_script, _NEXT_CHANGE)
 
-        await until(holds, what)
+        await until(holds, what, timeout_s)
 
     async def _emulate(self, width_px, scheme):
         metrics = {"width": width_px, "height": 900, "deviceScaleFactor": 1, "mobile": width_px == PHONE_PX}
@@ -171,4 +192,4 @@ def browser():
             driver.close()
         driver.switch_to.window(blank)
     # Refused and failed polls are expected. Script errors and blocked assets are not.
-    assert not [entry for entry in driver.get_log("browser") if "aginfer/page?" not in entry["message"]]
+    assert not [entry for entry in driver.get_log("browser") if not _POLL.search(entry["message"])]

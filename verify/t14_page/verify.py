@@ -2,17 +2,26 @@
 
 import asyncio
 import contextlib
+import os
+import re
+import unittest
+from collections import Counter
+from functools import partial
 
+import httpx
+import pytest
 from aiohttp import web
 
 from harness.apis import ROUTES, request_body
 from harness.browser import browser
-from harness.clients import tokens
+from harness.clients import greedy, tokens
 from harness.daemons import run_daemon, stack
 from harness.engines import shared_engine
 from harness.fake_engine import CHAT, FakeEngine, fake_engine
+from harness.faults import unwritable
+from harness.guarded import guarded_daemon, guarded_engine
 from harness.holding import busy_stack, hold
-from harness.processes import TOKEN, free_port, scratch
+from harness.processes import AGINFER, TOKEN, Process, free_port, scratch
 from harness.stages import main, until
 
 TIMED_PREFILL = {"steps": 10, "tokens": 10_000, "attended": 0, "seconds": 1.0}
@@ -60,6 +69,36 @@ async def watching(daemon):
         yield page
 
 
+def classes_file(*tables):
+    (path := scratch() / "classes.toml").write_text("".join(f"[[class]]\n{table}\n" for table in tables))
+    return path
+
+
+@contextlib.asynccontextmanager
+async def agents_at_work(daemon, count, size_tokens, class_name="default"):
+    """Each streams turn after turn, and retries one that fails. They hang up at the end. Yields their statuses."""
+    statuses = Counter()
+
+    async def work(name, prompt):
+        body = {"input_ids": prompt, "sampling_params": greedy(8), "stream": True, "program_id": name}
+        while True:
+            status = None
+            with contextlib.suppress(httpx.TransportError):
+                status = (
+                    await daemon.post("/generate", json=body, headers={"x-aginfer-class": class_name})
+                ).status_code
+            statuses[status] += 1
+            await asyncio.sleep(0 if status == 200 else 0.25)
+
+    tasks = [asyncio.create_task(work(f"{class_name}-{number}", tokens(size_tokens))) for number in range(count)]
+    try:
+        yield statuses
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+
 async def stage_says_what_is_wrong():
     engine = FakeEngine()
     async with run_daemon(engine.url, healthy=False) as daemon, watching(daemon) as page:
@@ -81,13 +120,16 @@ async def stage_says_what_is_wrong():
             async def fail(_):
                 return web.json_response({}, status=500)
 
-            rank_of(engine)["disk_fault"], engine.generate = None, fail
-            for _ in range(3):
+            async def fails_once_more():
                 await chat(daemon, "unlucky")
+                return "Turns are failing" in await page.text("#status")
+
+            rank_of(engine)["disk_fault"], engine.generate = None, fail
+            await until(fails_once_more, "turns have failed since the engine was ready again")
             await page.has_status("Turns are failing", "bad")
-            await page.shows("3 of 3 turns failed", "#status")
+            await page.shows("failed: the engine answered 500", "#status")
             await page.says("unlucky", "Failed")
-            await page.says("unlucky", "Its latest 3 turns failed: the engine answered 500")
+            await page.says("unlucky", "failed: the engine answered 500")
         await page.has_status("The engine is not answering", "bad")
         await page.check_looks("unhealthy")
         daemon.process.kill()
@@ -109,7 +151,7 @@ async def stage_a_slow_prefill_is_busy():
 async def stage_each_held_turn_has_its_own_reason():
     stored = [f"stored-{number}" for number in range(5)]
     # Beside a heavier class they would all find this engine full, and have that one reason.
-    (classes := scratch() / "classes.toml").write_text('[[class]]\nname = "interactive"\ntarget_wait_s = 2\n')
+    classes = classes_file('name = "interactive"\ntarget_wait_s = 2')
     async with busy_stack("--classes", classes) as (daemon, engine), watching(daemon) as page:
         add_disk(engine)
         for name in stored:
@@ -179,6 +221,54 @@ async def stage_many_programs_are_searched_paged_and_kept_in_order():
             request.cancel()
 
 
+async def stage_programs_are_filtered_by_class_and_a_reload_keeps_the_choices():
+    targets_s = {"people": 150, "night": 5400, "other": 30}
+    classes = classes_file(*(f'name = "{name}"\ntarget_wait_s = {target_s}' for name, target_s in targets_s.items()))
+    async with busy_stack("--classes", classes) as (daemon, _), watching(daemon) as page:
+        names = {f"{name}-{number}": name for number in range(17) for name in targets_s}
+        held = [
+            asyncio.create_task(chat(daemon, program, program * 2000, headers={"x-aginfer-class": name}))
+            for program, name in names.items()
+        ]
+        await page.shows("51", "#groups [value=held]")
+        await page.shows("2 min 30 s", "#classes [data-key=people]")
+        await page.shows("1 h 30 min", "#classes [data-key=night]")
+        await page.choose("#class-filter", "night")
+        await page.type("#search", "-1")
+        await page.click("#groups [value=held]")
+        chosen = {name for name in names if name.startswith("night-1")}
+        for _ in range(2):
+            await page.shows("8", "#groups [value=held][aria-pressed=true]")
+            await page.says("night-1", "running turns lock HBM")
+            rows = await page.rows()
+            assert rows.keys() == chosen and all("running turns lock HBM" in row for row in rows.values())
+            await page.reload()
+        assert await page.script("return ['search', 'class-filter'].map((id) => window[id].value)") == ["-1", "night"]
+        await page.check_looks("classes")
+        await page.open(f"{daemon.base_url}/?span_s=7&group=none")
+        await page.shows("52", "#groups [value=all][aria-pressed=true]")
+        for request in held:
+            request.cancel()
+
+
+async def stage_a_turn_is_found_by_its_id_or_its_program():
+    async with busy_stack() as (daemon, engine), watching(daemon) as page:
+        quick = await chat(daemon, "研究 <b>", headers={"x-request-id": "<i>mine"})
+        slow = await hold(daemon, ROUTES[0], "slow")
+        await page.type("#turn", "slow")
+        await page.shows("running turns lock HBM", "#turns .held")
+        await page.check_looks("turn")
+        engine.finish.set()
+        await page.type("#turn", request_id := (await slow).headers["x-aginfer-request-id"])
+        for text in (request_id, "Served after", "running turns lock HBM", "4 out"):
+            await page.shows(text, "#turns .served")
+        await page.type("#turn", "nobody")
+        await page.shows("No recent turn has this request id or program")
+        await page.click("#programs tr:nth-child(2) button")
+        for text in (quick.headers["x-aginfer-request-id"], "研究 <b>", "<i>mine", "Not held"):
+            await page.shows(text, "#turns")
+
+
 async def stage_ids_are_readable_distinct_and_only_text():
     swe, markup = "swebench-django__django-11", "<img/src=x/onerror=document.title=1>&amp;"
     names = ["研究助手", "José", f"{swe}099", f"{swe}133", "my agent", "my%20agent", markup, "__proto__", "x" * 256]
@@ -219,8 +309,9 @@ async def stage_a_second_tab_shows_the_same_and_a_restart_ends_nobody():
                 await page.says("agent", "Idle")
                 assert [text for text in figures if text not in await page.text()] == []
                 await page.click("#spans [value='3600']")
-                await page.shows("Last 12 min", "#figures")
+                await page.shows("1 hour", "#spans [aria-pressed=true]")
                 await page.shows("2 turns served")
+                assert re.search(r"Last [\d.]+ s", await page.text("#figures .axis"))
             async with run_daemon(engine.url, port=port, env=env):
                 await page.says("agent", "Cached no turn since the daemon started")
                 await page.says("agent", "DRAM 5K")
@@ -293,6 +384,92 @@ async def stage_follows_a_program_through_the_real_engines_tiers():
         await page.shows("Gave 50% of prompt tokens")
         await daemon.call("DELETE", "/aginfer/programs/walker")
         await page.lists([])
+
+
+async def stage_plain_overload_of_the_real_engine_has_estimates_and_a_step_for_its_class():
+    async with stack(shared_engine(disk=False), "--target-wait-s", 0.2) as (daemon, _), watching(daemon) as page:
+        async with agents_at_work(daemon, 20, 900):
+            await page.shows("too many, by estimate", "#estimates", timeout_s=120)
+            await page.shows("With stock SGLang in the same memory", "#estimates")
+            await page.shows("Overloaded", "#status")
+            await page.shows("the class default", "#advice")
+            steps, estimates = await page.steps(), (await daemon.call("GET", "/aginfer/page"))["estimates"]
+            assert steps.keys() <= {"Add a disk tier", "Use a KV codec", "Add a replica, or run fewer agents"}
+            await page.check_looks("overload")
+            await daemon.call("PUT", "/aginfer/mode", {"mode": "observe"})
+            await page.shows("What aginfer would save", "#estimates")
+        # They have all hung up, as those of a benchmark do.
+        await page.has_status("Observing", "good")
+        return f"{', '.join(steps)}; {estimates}"
+
+
+async def stage_a_capped_class_on_the_real_engine_is_told_of_its_cap_only_once_it_is_late():
+    capped = (f'name = "{name}"\nmax_running = 1\ntarget_wait_s = {s}' for name, s in (("calm", 500), ("rushed", 0.05)))
+    async with stack(shared_engine(), "--classes", classes_file(*capped)) as (daemon, _), watching(daemon) as page:
+        async with agents_at_work(daemon, 4, 100, "calm"):
+            await page.shows("its class is at its cap", "#classes [data-key=calm]")
+            await page.has_status("Healthy", "good")
+            assert await page.steps() == {}
+            async with agents_at_work(daemon, 12, 100, "rushed"):
+                await page.shows("Turns of the class rushed are late because of their cap", "#advice")
+                assert list(await page.steps()) == ["Raise max_running"]
+        await page.has_status("Healthy", "good")
+
+
+async def stage_the_real_engines_broken_disk_is_to_be_mended():
+    shared = shared_engine()
+    async with stack(shared) as (daemon, engine), watching(daemon) as page:
+        await daemon.turn("agent", tokens(643))
+        with unwritable(shared.disk_dir):
+            await engine.move("agent", ["dram", "disk"], ["hbm"])
+            await page.has_status("The disk tier is out of use", "warning")
+            assert list(await page.steps()) == ["Mend the disk tier"]
+            await page.check_looks("disk")
+        await page.has_status("Healthy", "good")
+        assert await page.steps() == {}
+
+
+async def stage_a_crash_of_the_real_engine_is_no_overload_and_its_recovery_is_healthy():
+    guarded = guarded_engine()
+    async with guarded_daemon(guarded.url, "--target-wait-s", 5, port=guarded.daemon_port) as daemon:
+        async with watching(daemon) as page, agents_at_work(daemon, 4, 500) as statuses:
+            await until(lambda: statuses[200] > 8, "the agents are served")
+            guarded.relaunch()
+            await page.has_status("The engine is not answering", "bad")
+            await until(lambda: statuses[502] > 8, "the agents have retried")
+            assert await page.steps() == {}
+            await page.check_looks("crash")
+            served = statuses[200]
+            await until(lambda: statuses[200] > served + 20, "they are served again", 240)
+            await page.has_status("Healthy", "good")
+            assert await page.steps() == {}
+
+        async def agrees_with_the_metric():
+            (waits,) = (await daemon.call("GET", "/aginfer/page"))["classes"]
+            total_s, count = [await daemon.metric(f"gate_wait_seconds_{part}") for part in ("sum", "count")]
+            return waits["mean_s"] == pytest.approx(total_s / count)
+
+        await until(agrees_with_the_metric, "the mean time at the gate is the metric's")
+
+
+async def stage_the_page_is_healthy_once_a_benchmark_has_ended():
+    if not os.environ.get("VERIFY_SLOW"):
+        raise unittest.SkipTest("it runs the benchmark for half a minute: set VERIFY_SLOW=1")
+    async with stack(shared_engine()) as (daemon, _), watching(daemon) as page:
+        with Process([*AGINFER, "bench", "--url", daemon.base_url]) as bench:
+            assert await asyncio.to_thread(bench.popen.wait) == 0, bench.log
+
+        async def age_s():
+            return (await daemon.call("GET", "/aginfer/page"))["age_s"]
+
+        async def has_sampled_since(ended_s):
+            return await age_s() > ended_s
+
+        await until(partial(has_sampled_since, await age_s()), "the history has the last turns")
+        await page.reload()
+        await page.has_status("Healthy", "good")
+        await page.shows("by estimate", "#estimates")
+        await page.check_looks("bench")
 
 
 if __name__ == "__main__":

@@ -55,6 +55,13 @@ def _promised_tokens(loop: ControlLoop, view: EngineView) -> int:
     return tokens + round(sum(need.room_tokens for gate in loop.policy.gates for need in gate.reading.values()))
 
 
+def is_allowance_spent(view: EngineView) -> bool:
+    """Whether a limit on wear leaves too little to write an average context."""
+    mean_tokens = sum(view.owned_tokens.values()) / max(1, len(view.owned_tokens))
+    allowances = (rank.disk_allowance_tokens for rank in view.state.ranks)
+    return any(tokens is not None and tokens <= mean_tokens for tokens in allowances)
+
+
 class Hits(NamedTuple):
     dp_rank: int
     prompt_tokens: float

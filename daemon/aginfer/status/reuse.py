@@ -15,7 +15,7 @@ from aginfer.scheduler.costs import CostModel
 from aginfer.scheduler.loop import ControlLoop
 from aginfer.scheduler.programs import Outcome, Prompt, Turn
 from aginfer.scheduler.view import EngineView
-from aginfer.status.history import History, Total
+from aginfer.status.history import History, ServedTurn, Total
 
 UNTIMED = "No prefill has been timed yet. That takes a turn that misses a few hundred tokens."
 _UNKNOWN_SHARE = 0.1
@@ -121,6 +121,8 @@ class Reuse:
         repeated_tokens = min(turn.repeated_tokens, tokens)
         self._sent.append(_Sent(now, outcome, tokens, repeated_tokens, shared_tokens, turn.cached_tokens))
         if outcome:
+            times_s = now - turn.arrived_at, turn.paused_s
+            self._history.turns.append(ServedTurn(now, *times_s, max(1, tokens), repeated_tokens + shared_tokens))
             for total in self.recent:
                 self.recent[total] *= 1 - 1 / _MEMORY_TURNS
             self._count("served_turns", 1)

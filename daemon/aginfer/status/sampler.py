@@ -2,15 +2,28 @@
 
 import asyncio
 import time
+from collections import Counter
+from typing import cast
 
+from aginfer.scheduler.gate import Obstacle
 from aginfer.scheduler.loop import ControlLoop
+from aginfer.scheduler.programs import Turn
 from aginfer.status.health import measured_load
-from aginfer.status.memory import engine_output_tokens, hits_by_rank, layers_by_tier
+from aginfer.status.memory import engine_output_tokens, hits_by_rank, is_allowance_spent, layers_by_tier
 from aginfer.status.metrics import Metrics
 
 _INTERVAL_S = 1.0
-_MOST_ASKED = 128
-"""Of a longer line, only about this many turns are asked what holds them."""
+
+
+def causes(loop: ControlLoop) -> dict[Turn, Obstacle]:
+    """Why each held turn is held. One that waits behind others is held by whatever holds the first of them."""
+    if loop.view is None:
+        return dict.fromkeys(loop.tracker.held, "no_state")
+    found = {turn: cast(Obstacle, turn.held_for or "in_line") for turn in loop.tracker.held}
+    for gate in loop.policy.gates:
+        if first := gate.line_obstacle():
+            found |= {turn: first for turn in gate.line if found.get(turn) == "in_line"}
+    return found
 
 
 class Sampler:
@@ -29,25 +42,32 @@ class Sampler:
             sampled_at = now
 
     def sample(self, now: float, seconds: float) -> None:
-        loop, tally = self._loop, self._history.open
+        loop, history, tally = self._loop, self._history, self._history.open
         if load := measured_load(loop):
             tally.totals["load_s"] += load.ratio * seconds
             tally.totals["measured_s"] += seconds
+            tally.peaks["load_s"] = load.ratio
         if view := loop.view:
+            tally.totals["allowance_spent_s"] += seconds * is_allowance_spent(view)
             for tier, layers in layers_by_tier(loop, view).items():
                 for layer, tokens in layers.items():
                     tally.token_s[tier, layer] += tokens * seconds
-        self._sample_line(now, seconds)
+        self._sample_waits(now, seconds)
         self.follow_engine()
-        self._history.close(seconds)
+        history.close(seconds)
+        if not (view and view.state.ready):
+            history.outage_ended_at_s = history.age_s
 
-    def _sample_line(self, now: float, seconds: float) -> None:
-        held, tally = list(self._loop.tracker.held), self._history.open
-        asked = held[:: 1 + len(held) // _MOST_ASKED]
-        for obstacle in filter(None, map(self._loop.policy.obstacle, asked)):
-            tally.held_s[obstacle] += seconds * len(held) / len(asked)
-        for name, waits_s in self._metrics.waits_s(held, now).items():
+    def _sample_waits(self, now: float, seconds: float) -> None:
+        loop, tally = self._loop, self._history.open
+        held: Counter[str] = Counter()
+        for turn, cause in causes(loop).items():
+            held[name := turn.terms.traffic_class.name] += 1
+            tally.waited_s[name, cause] += seconds
+        for name, waits_s in self._metrics.waits_s(loop.tracker.held, now).items():
             tally.waits[name].longest_s = max(tally.waits[name].longest_s, *waits_s)
+            if in_engine := len(waits_s) - held[name]:
+                tally.waited_s[name, "in_engine" if loop.view else "no_state"] += seconds * in_engine
 
     def follow_engine(self) -> None:
         """Call it at first contact too: what the engine had counted by then is not of this history."""

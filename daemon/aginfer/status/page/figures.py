@@ -1,5 +1,6 @@
 """The page's figures over one span of the history, each with a series that has a point for every slot."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import get_args
@@ -9,48 +10,67 @@ from aginfer.scheduler.loop import ControlLoop
 from aginfer.scheduler.programs import TrafficClass
 from aginfer.scheduler.view import EngineView
 from aginfer.status.health import measured_load
-from aginfer.status.history import Layer, Tally, Total
-from aginfer.status.memory import hits_by_rank, layers_by_tier, usage_by_tier
+from aginfer.status.history import CAUSES, RATE_S, SLOTS, SPANS_S, Cause, Layer, Tally, Total
+from aginfer.status.memory import hits_by_rank, is_allowance_spent, layers_by_tier, usage_by_tier
 from aginfer.status.metrics import Metrics
 from aginfer.status.reuse import recomputed_share
 
 DAY_S = 86_400
-HEAVY_WEAR_BYTES_PER_DAY = 2e12
-"""What a 2 TB drive takes, if it is rated for one write a day."""
-_SMOOTHING_SLOTS = 5
-"""A turn's tokens and rebuild are counted when it ends, so one slot's rate is mostly noise."""
+_BINDING_SHARE = 0.1
 
 _Figure = dict[str, object]
+
+
+def is_overloaded(loop: ControlLoop, ratio: float | None) -> bool:
+    """A batch fills the line on purpose, so while one does, only the other classes' waits tell of trouble."""
+    return (ratio or 0.0) > 1 and not any(turn.terms.traffic_class.is_batch for turn in loop.tracker.held)
+
+
+def top_cause(tally: Tally, class_name: str) -> Cause | None:
+    """That of most of a class's waiting."""
+    waited_s = {cause: tally.waited_s.get((class_name, cause), 0.0) for cause in CAUSES}
+    return max(waited_s, key=waited_s.__getitem__) if any(waited_s.values()) else None
+
+
+def wear_limit_bytes_per_day(view: EngineView) -> float | None:
+    limits = [limit for rank in view.state.ranks if (limit := rank.disk_limit_bytes_per_day) is not None]
+    return sum(limits) if limits else None
 
 
 def rebuild_share(tally: Tally, view: EngineView | None) -> float:
     return min(1.0, tally.per_s("rebuild_s") / (len(view.state.ranks) if view else 1))
 
 
-def is_wear_limit_reached(view: EngineView) -> bool:
-    """Whether what may be written now would not cover an average program."""
-    mean_tokens = sum(view.owned_tokens.values()) / max(1, len(view.owned_tokens))
-    allowances = (rank.disk_allowance_tokens for rank in view.state.ranks)
-    return any(tokens is not None and tokens <= mean_tokens for tokens in allowances)
+def is_wear_limit_reached(view: EngineView, tally: Tally) -> bool:
+    """The allowance is saved up and then spent at once, so one reading can miss a limit that binds."""
+    return is_allowance_spent(view) or tally.per_s("allowance_spent_s") > _BINDING_SHARE
 
 
 class Figures:
     def __init__(self, loop: ControlLoop, metrics: Metrics, span_s: int) -> None:
         self._loop = loop
         self._view = loop.last_view
-        self._slots = list(metrics.history.slots[span_s])
+        # A young daemon's whole history is in a shorter span too, and in more detail.
+        self._span_s = min([span_s, *(each for each in SPANS_S if metrics.history.age_s <= each)])
+        self._slots = list(metrics.history.slots[self._span_s])
         self._whole = Tally.of(self._slots)
         self._metrics = metrics
         self._unknown = metrics.reuse.unknown(self._whole.totals)
 
+    @property
+    def seconds(self) -> float:
+        return self._whole.seconds
+
     def load(self) -> _Figure:
-        load, gates = measured_load(self._loop), self._loop.policy.gates
+        load = measured_load(self._loop)
         return {
             "ratio": load and load.ratio,
+            "is_overloaded": is_overloaded(self._loop, load.ratio if load else None),
             "expected_wait_s": load and load.expected_wait_s,
-            "active_contexts": sum(len(gate.snapshot.working_set) for gate in gates),
+            "running_turns": len(self._loop.tracker.in_engine),
             "held_turns": len(self._loop.tracker.held),
-            "series": self._series(lambda slot: slot.load),
+            "peak": self._whole.peaks["load_s"],
+            "series": self._series(lambda slot: slot.peaks.get("load_s")),
         }
 
     def throughput(self) -> _Figure:
@@ -63,6 +83,7 @@ class Figures:
             "unknown": unknown,
             "turns": totals["served_turns"],
             "uncounted_turns": totals["uncounted_turns"] * (source == "output_tokens"),
+            "peak": None if unknown else self._whole.peaks[source],
             "series": [] if unknown else self._rates(source),
         }
 
@@ -75,6 +96,7 @@ class Figures:
             "seconds": totals["rebuild_s"] if is_known else None,
             "token_share": None if "recomputed_tokens" in self._unknown else recomputed_share(totals),
             "unknown": unknown,
+            "peak": min(1.0, self._whole.peaks["rebuild_s"] / ranks) if is_known else None,
             "series": [min(1.0, rate) for rate in self._rates("rebuild_s", 1 / ranks)] if is_known else [],
         }
 
@@ -85,8 +107,9 @@ class Figures:
         return {
             "bytes_per_day": self._whole.per_s("disk_written_bytes") * DAY_S,
             "written_bytes": sum(rank.disk_written_bytes for rank in view.state.ranks),
-            "has_limit": any(rank.disk_allowance_tokens is not None for rank in view.state.ranks),
-            "is_limit_reached": is_wear_limit_reached(view),
+            "limit_bytes_per_day": wear_limit_bytes_per_day(view),
+            "is_limit_reached": is_wear_limit_reached(view, self._whole),
+            "peak": self._whole.peaks["disk_written_bytes"] * DAY_S,
             "series": self._rates("disk_written_bytes", DAY_S),
         }
 
@@ -107,14 +130,10 @@ class Figures:
             "on_time_share": 1 - waits.late_turns / waits.turns if waits.turns else None,
             "first_token_s": waits.first_token_s / waits.streams if waits.streams else None,
             "longest_s": longest_s,
-            "is_late": longest_s > target_s,
+            "is_late": longest_s > target_s and not traffic_class.is_batch,
+            "cause": top_cause(self._whole, name),
             "series": self._series(lambda slot: slot.waits[name].longest_s if name in slot.waits else 0.0),
         }
-
-    def obstacles(self) -> dict[str, float]:
-        """The share of all waiting that each caused."""
-        held_s = self._whole.held_s
-        return {name: held_s[name] / sum(held_s.values()) for name in sorted(held_s, key=lambda name: -held_s[name])}
 
     def tiers(self) -> list[_Figure]:
         prompt_tokens = self._whole.totals["engine_prompt_tokens"]
@@ -143,5 +162,6 @@ class Figures:
 
     def _rates(self, total: Total, scale: float = 1.0) -> list[float]:
         amounts, seconds = [slot.totals[total] for slot in self._slots], [slot.seconds for slot in self._slots]
-        windows = (slice(max(0, end - _SMOOTHING_SLOTS), end) for end in range(1, len(amounts) + 1))
+        width = math.ceil(RATE_S * SLOTS / self._span_s)
+        windows = (slice(max(0, end - width), end) for end in range(1, len(amounts) + 1))
         return [round(scale * sum(amounts[window]) / sum(seconds[window]), 3) for window in windows]

@@ -6,16 +6,20 @@ There may be tens of thousands, so the work is done in slices.
 import asyncio
 import math
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter, itemgetter
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
 from urllib.parse import unquote
 
+from msgspec import Meta, Struct
+
+from aginfer.scheduler.gate import Obstacle
 from aginfer.scheduler.loop import ControlLoop
-from aginfer.scheduler.programs import Program
+from aginfer.scheduler.programs import Program, Turn
 from aginfer.status.memory import places
 from aginfer.status.programs import note_on
+from aginfer.status.sampler import causes
 
 PAGE_ROWS = 25
 _SLICE = 400
@@ -41,6 +45,8 @@ class Census:
     quiet: list[Program] = field(default_factory=list)
     rewriting: list[Program] = field(default_factory=list)
     unreused: list[Program] = field(default_factory=list)
+    active_programs: int = 0
+    """Of any name."""
 
     @property
     def pages(self) -> int:
@@ -56,18 +62,27 @@ class Census:
         return ordered[start:end]
 
 
-async def take_census(programs: Iterable[Program], search: str, group: Group, now: float) -> Census:
-    census, wanted = Census(), _folded(search.strip())
+class Filter(Struct, kw_only=True):
+    search: Annotated[str, Meta(max_length=1024)] = ""
+    class_name: Annotated[str, Meta(max_length=64)] = ""
+    group: Group = "all"
+
+
+async def take_census(programs: Iterable[Program], chosen: Filter, now: float) -> Census:
+    census, wanted = Census(), _folded(chosen.search.strip())
     for index, program in enumerate(list(programs), start=1):
         if index % _SLICE == 0:
             await asyncio.sleep(0)
         is_active = bool(program.turns) or now - program.idle_since < _QUIET_AFTER_S
         is_unreused = program.main.reuse < 1
+        census.active_programs += is_active
         if is_active and program.rewrites >= _HABIT_REWRITES:
             census.rewriting.append(program)
         elif is_active and is_unreused:
             census.unreused.append(program)
         if wanted and wanted not in program.id.lower() and not _is_in_name(wanted, program.id):
+            continue
+        if chosen.class_name and chosen.class_name != _class_name(program):
             continue
         held = program.first_held if program.turns else None
         groups: list[Group] = ["all", "held" if held else "running" if program.turns else "idle"]
@@ -75,13 +90,17 @@ async def take_census(programs: Iterable[Program], search: str, group: Group, no
             groups.append("noted")
         for each in groups:
             census.counts[each] += 1
-        if group not in groups:
+        if chosen.group not in groups:
             continue
         if held:
             census.held.append((held.queued_at, program))
         else:
             (census.active if is_active else census.quiet).append(program)
     return census
+
+
+def _class_name(program: Program) -> str:
+    return (program.first_held or program.main).terms.traffic_class.name
 
 
 def _is_in_name(wanted: str, program_id: str) -> bool:
@@ -92,25 +111,33 @@ def _folded(text: str) -> str:
     return unicodedata.normalize("NFC", text).casefold()
 
 
-def rows(programs: Sequence[Program], loop: ControlLoop, now: float) -> list[dict[str, object]]:
-    kv_tokens = places(loop.view, programs) if loop.view else {}
-    return [_row(program, loop, now) | {"kv_tokens": kv_tokens.get(program.id)} for program in programs]
+def rows(programs: Sequence[Program], loop: ControlLoop, blames_template: bool, now: float) -> list[dict[str, object]]:
+    kv_tokens, held_for = places(loop.view, programs) if loop.view else {}, causes(loop)
+    return [
+        _row(program, held_for, now) | {"kv_tokens": kv_tokens.get(program.id), "note": _note(program, blames_template)}
+        for program in programs
+    ]
 
 
-def _row(program: Program, loop: ControlLoop, now: float) -> dict[str, object]:
+def _note(program: Program, blames_template: bool) -> str | None:
+    if blames_template or program.trail.failures or program.rewrites or program.main.reuse == 1:
+        return note_on(program)
+    return "its latest two turns found less cached than was expected, most likely for want of memory"
+
+
+def _row(program: Program, held_for: Mapping[Turn, Obstacle], now: float) -> dict[str, object]:
     held = program.first_held
     state, since = _state(program)
     return {
         "id": program.id,
         "name": readable_name(program.id),
-        "class": (held.terms if held else program.main.terms).traffic_class.name,
+        "class": _class_name(program),
         "state": state,
         "for_s": now - since,
-        "held_for": held and loop.policy.obstacle(held),
+        "held_for": held and held_for.get(held),
         "open_turns": len(program.turns),
         "turns": program.served_turns,
         "tokens": max([program.tokens, *(turn.prompt_tokens for turn in program.turns)]),
-        "note": note_on(program),
         "timeline": [
             (kind, round(min(TIMELINE_S, now - start), 1), round(now - end, 1))
             for kind, start, end in _stretches(program, now)

@@ -15,11 +15,13 @@ from starlette.routing import Route
 
 from aginfer.scheduler.loop import ControlLoop
 from aginfer.scheduler.programs import TrafficClass
-from aginfer.status.history import SLOTS, SPANS_S
+from aginfer.status.history import SPANS_S
 from aginfer.status.metrics import Metrics
+from aginfer.status.page.estimates import Estimates, estimate
 from aginfer.status.page.figures import Figures
-from aginfer.status.page.notices import Status, next_steps
-from aginfer.status.page.programs import PAGE_ROWS, TIMELINE_S, Group, rows, take_census
+from aginfer.status.page.notices import Status
+from aginfer.status.page.programs import PAGE_ROWS, TIMELINE_S, Filter, rows, take_census
+from aginfer.status.page.steps import Advice
 
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HEADERS = {
@@ -29,10 +31,8 @@ _HEADERS = {
 }
 
 
-class Query(msgspec.Struct):
+class Query(Filter, kw_only=True):
     span_s: int = SPANS_S[0]
-    search: Annotated[str, msgspec.Meta(max_length=1024)] = ""
-    group: Group = "all"
     page: Annotated[int, msgspec.Meta(ge=0)] = 0
 
     def __post_init__(self) -> None:
@@ -59,17 +59,19 @@ class Feed:
 
     async def read(self, query: Query, clock: Callable[[], float]) -> dict[str, object]:
         """It yields to the event loop between its parts, so that no stream waits for the whole."""
-        loop = self._loop
-        census = await take_census(loop.tracker.programs.values(), query.search, query.group, clock())
+        loop, metrics = self._loop, self._metrics
+        census = await take_census(loop.tracker.programs.values(), query, clock())
+        await asyncio.sleep(0)
+        estimates = estimate(loop, metrics, self._classes(), clock())
+        known = estimates if isinstance(estimates, Estimates) else None
+        reading: dict[str, object] = {"estimates": known, "estimates_unknown": None if known else estimates}
+        await asyncio.sleep(0)
+        advice = Advice(loop, metrics, self._classes(), known, clock())
+        reading |= {"status": self._status.notices(self._classes(), clock()), "next_steps": advice.steps(census)}
+        await asyncio.sleep(0)
         page = min(query.page, census.pages - 1)
-        shown = census.page(page)
-        await asyncio.sleep(0)
         listing = {"counts": census.counts, "page": page, "page_rows": PAGE_ROWS, "timeline_s": TIMELINE_S}
-        reading: dict[str, object] = {"programs": listing | {"rows": rows(shown, loop, clock())}}
-        await asyncio.sleep(0)
-        reading["status"] = self._status.notices(self._classes(), clock())
-        await asyncio.sleep(0)
-        reading["next_steps"] = next_steps(loop, self._metrics, census)
+        reading["programs"] = listing | {"rows": rows(census.page(page), loop, advice.blames_template(census), clock())}
         await asyncio.sleep(0)
         return reading | self._figures(query.span_s, clock())
 
@@ -80,14 +82,12 @@ class Feed:
             "support": loop.support if loop.last_view else None,
             "is_current": loop.view is not None,
             "age_s": self._metrics.history.age_s,
-            "span_s": span_s,
-            "slots": SLOTS,
+            "covered_s": figures.seconds,
             "load": figures.load(),
             "throughput": figures.throughput(),
             "rebuilds": figures.rebuilds(),
             "wear": figures.wear(),
             "classes": figures.classes(self._classes(), now),
-            "obstacles": figures.obstacles(),
             "tiers": figures.tiers(),
         }
 

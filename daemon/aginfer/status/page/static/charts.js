@@ -1,8 +1,6 @@
 // Charts are drawn in a box of 100 by 100, which is stretched to fit. Their colours come from the style sheet.
 import { duration } from "./format.js";
 
-const FEWEST_SLOTS = 20;
-
 function shape(name, attributes) {
   const element = document.createElementNS("http://www.w3.org/2000/svg", name);
   for (const [key, value] of Object.entries(attributes)) element.setAttribute(key, value);
@@ -10,10 +8,7 @@ function shape(name, attributes) {
 }
 
 // The history of a young daemon is spread over the whole width.
-export function timeAxis({ span_s, slots, load }) {
-  const shown = Math.max(FEWEST_SLOTS, load.series.length);
-  return { slots: shown, seconds: (shown * span_s) / slots };
-}
+export const timeAxis = ({ covered_s, load }) => ({ slots: load.series.length, seconds: covered_s });
 
 // The points of each run of known values. The latest is at the right edge.
 function runs(series, axis, top) {

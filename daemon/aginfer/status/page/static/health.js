@@ -11,7 +11,7 @@ const LEVELS = {
 function writeNotices(list, notices) {
   writeList(list, "notice", notices, (notice) => notice.title, (item, { title, detail, tone }) => {
     item.className = tone;
-    write(item.querySelector("h3"), title);
+    writeProse(item.querySelector("h3"), title);
     writeProse(item.querySelector("p"), detail);
   });
 }

@@ -1,5 +1,6 @@
 // The daemon's token lasts as long as the tab. It comes from the link, the form, or another tab that is open.
 import { byId, write } from "./dom.js";
+import { decoded } from "./format.js";
 
 const KEY = "aginfer-token";
 const tabs = new BroadcastChannel(KEY);
@@ -9,11 +10,7 @@ export const token = () => sessionStorage.getItem(KEY) ?? "";
 // The token is the whole rest of the link. It is no form, so a plus sign stands for itself.
 function tokenInLink(text) {
   const [, given] = text.match(/#token=(.+)/) ?? [];
-  try {
-    return given && decodeURIComponent(given);
-  } catch {
-    return given;
-  }
+  return given && decoded(given);
 }
 
 function keep(offered) {

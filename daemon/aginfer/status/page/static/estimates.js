@@ -1,0 +1,38 @@
+// The page's two answers: what aginfer saves, and how many more agents fit.
+import { byId, write, writeList, writeProse } from "./dom.js";
+import { percent, whole } from "./format.js";
+
+const agents = (count) => (Math.round(count) === 1 ? "agent" : "agents");
+
+function saving({ gain, rebuild_share }, isActive) {
+  const times = gain.toFixed(1);
+  const other = isActive ? "With stock SGLang in the same memory, first come first served" : "With scheduling on";
+  const about = `${other}, rebuilds would take about ${percent(rebuild_share)} of GPU time.`;
+  if (times === "1.0") return { value: "Nothing yet", unit: "by estimate", about: `Output would be about the same. ${about}` };
+  return { value: `${times}×`, unit: `the output${isActive ? " of stock" : ""}, by estimate`, about };
+}
+
+function room({ agents: present, most_agents }, isActive) {
+  const [now, most] = [Math.round(present), Math.round(most_agents)];
+  const [count, fit] = [Math.abs(most - now), isActive ? "fit" : "would fit"];
+  const unit = most < now ? `${agents(count)} too many, by estimate` : `more ${agents(count)}, by estimate`;
+  const about = `With about ${whole(now)} at work, ${whole(most)} like them ${fit} within the target wait${isActive ? "" : " under aginfer"}.`;
+  return { value: whole(count), unit, about, isHigh: most < now };
+}
+
+export function showEstimates({ estimates, estimates_unknown, mode }) {
+  const isActive = mode === "active";
+  const cards = [
+    [isActive ? "What aginfer saves" : "What aginfer would save", saving],
+    ["Room for more agents", room],
+  ];
+  writeList(byId("estimates"), "estimate", cards, ([title]) => title, (card, [title, describe]) => {
+    const { value, unit, about, isHigh } = estimates ? describe(estimates, isActive) : { value: "Unknown", unit: "", about: estimates_unknown };
+    card.classList.toggle("known", Boolean(estimates));
+    card.classList.toggle("high", Boolean(isHigh));
+    write(card.querySelector("h2"), title);
+    write(card.querySelector(".value"), value);
+    write(card.querySelector(".unit"), unit);
+    writeProse(card.querySelector(".about"), about);
+  });
+}
