@@ -150,10 +150,11 @@ async def stage_it_goes_on_from_the_gate_to_the_first_token():
 
 async def stage_none_follows_a_reply_that_ends_with_no_token():
     failure = {"code": "server_error", "message": "too long"}
+    empty = {"output": [], "usage": {"input_tokens": 5, "output_tokens": 0}}
     endings = [
         ("/v1/responses", "response.failed", {"response": {"status": "failed", "error": failure}}),
-        ("/v1/responses", "response.completed", {"response": {"status": "completed", "output": []}}),
-        ("/v1/responses", "response.incomplete", {"response": {"status": "incomplete", "output": []}}),
+        ("/v1/responses", "response.completed", {"response": {"status": "completed"} | empty}),
+        ("/v1/responses", "response.incomplete", {"response": {"status": "incomplete"} | empty}),
         ("/v1/messages", "error", {"error": failure}),
     ]
     async with fake_engine() as engine, run_daemon(engine.url, *QUICK, "--mode", "observe") as daemon:
