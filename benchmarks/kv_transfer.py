@@ -26,7 +26,7 @@ from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 
 from aginfer.protocol import CODEC_BITS
-from aginfer_sglang.adapter.coded_pool import CodedHostPool, Source
+from aginfer_sglang.adapter.capacity.coded_pool import CodedHostPool, Source
 from aginfer_sglang.adapter.cpu import copies
 from aginfer_sglang.codec.kernels import exact
 

@@ -13,7 +13,7 @@ from aginfer.protocol import SGLANG_VERSION, Support
         (["attention", "window"], "managed"),
         (["attention", "window", "window"], "hinted"),
         (["attention", "window", "state"], "hinted"),
-        (["latent", "indexer"], "hinted"),
+        (["latent", "indexer"], "managed"),
         (["APoolOfNextYear"], "hinted"),
         (["window"], "gated"),
         (["attention", "ring"], "gated"),

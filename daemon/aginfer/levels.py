@@ -57,9 +57,22 @@ _VARIABLES: dict[str, tuple[tuple[str, ...], SupportLevel, str]] = {
 }
 OPTION_NAMES = tuple(_OPTIONS)
 
+_AGAINST_ONE_COPY: dict[str, tuple[tuple[object, ...], str]] = {
+    # The values that allow one copy a host, and what any other does.
+    "pp_size": ((1,), "the stages of a pipeline would get host tiers of different sizes"),
+    "dcp_size": ((1,), "the ranks hold different tokens"),
+    "attn_cp_size": ((1,), "the ranks hold different tokens"),
+    "enable_kv_cache_sharding": (_OFF, "the ranks hold different tokens"),
+    "enable_dsa_cache_layer_split": (_OFF, "the ranks hold different layers"),
+    "enable_hisparse": (_OFF, "HiSparse makes copies of its own"),
+    "enable_unified_memory": (_OFF, "each rank moves host pages by itself"),
+    "hicache_host_memory_mode": ((None, "cache"), "host memory is a mere buffer"),
+    "disaggregation_mode": (("null", "prefill"), "a decode server receives KV into host memory"),
+}
+
 _TOKEN_POOLS = {"attention", "latent"}
 _TAIL_POOLS = {"window", "state"}
-_MOVABLE_POOLS = {*_TOKEN_POOLS, *_TAIL_POOLS, "draft"}
+_MOVABLE_POOLS = {*_TOKEN_POOLS, *_TAIL_POOLS, "draft", "indexer"}
 _UNTRACKED_POOLS = {"compressed", "ring"}
 """Their tokens do not follow the tree's, so not even ownership can be told."""
 
@@ -97,6 +110,14 @@ def of_pools(pools: Collection[str]) -> Support:
     if sum(pool in _TAIL_POOLS for pool in pools) > 1:
         return Support("hinted", "the plugin moves one pool of windows or states, and the model has more")
     return Support("managed", f"the plugin moves every pool: {', '.join(pools)}")
+
+
+def why_no_one_copy(options: Mapping[str, object]) -> str | None:
+    """Another SGLang may lack some of the options."""
+    for name, (free, effect) in _AGAINST_ONE_COPY.items():
+        if options.get(name, free[0]) not in free:
+            return f"{effect} (--{name.replace('_', '-')} is {options[name]})"
+    return None
 
 
 def one_copy_gain(pools: Collection[tuple[float, int]]) -> float:

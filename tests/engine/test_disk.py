@@ -13,7 +13,8 @@ pytest.importorskip("sglang")
 from sglang.srt.mem_cache.pool_host import common, dsa, mha_mxfp8  # noqa: E402
 
 from aginfer.protocol import FURTHER_DISKS_VARIABLE, WEAR_VARIABLE  # noqa: E402
-from aginfer_sglang.adapter import coded_pool, disk  # noqa: E402
+from aginfer_sglang.adapter import disk  # noqa: E402
+from aginfer_sglang.adapter.capacity import coded_pool  # noqa: E402
 from aginfer_sglang.codec.layout import Layout, Plane  # noqa: E402
 from aginfer_sglang.store.identity import EngineName  # noqa: E402
 

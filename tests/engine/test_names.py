@@ -4,6 +4,7 @@ import argparse
 import ast
 import asyncio
 import contextlib
+import contextvars
 import hashlib
 import importlib
 import inspect
@@ -24,7 +25,7 @@ from aginfer_sglang.adapter.names import capacity, codecs, general, scheduling
 ROOT = Path(__file__).parents[2]
 ADAPTER = sorted(file for file in (ROOT / "engine/aginfer_sglang/adapter").rglob("*.py") if file.parent.name != "names")
 SHARED = [ROOT / f"daemon/aginfer/{name}.py" for name in ("protocol", "rules", "levels")]
-EVERYWHERE = general.NAMES, scheduling.NAMES, capacity.NAMES, codecs.NAMES
+EVERYWHERE = general.NAMES, scheduling.NAMES, capacity.BUILDER, capacity.ONE_COPY, codecs.NAMES
 LISTS = *EVERYWHERE, general.IN_THE_SERVER, general.ON_A_CPU
 LISTED = {
     name for each in LISTS for place, members in each.items() for name in re.findall(r"\w+", f"{place} {members}")
@@ -73,6 +74,7 @@ def library_names():
     kinds = [int, str, list, dict, set, type, Counter, Path, re.Pattern, logging.Logger, contextlib.ExitStack]
     kinds += [argparse.ArgumentParser, asyncio.Future, asyncio.AbstractEventLoop, inspect.Signature, hashlib.sha256()]
     kinds += [inspect.BoundArguments, shutil.disk_usage("."), metadata.Distribution, queue.Queue]
+    kinds += [contextvars.ContextVar, type(torch.empty(0).numpy())]
     kinds += [torch.Event, torch.Tensor, torch.dtype, torch.device, torch.distributed.FileStore]
     return {name for kind in kinds for name in dir(kind)} | OTHER_LIBRARIES
 
@@ -90,7 +92,13 @@ def touched_in(file):
             case ast.FunctionDef(name) if is_override(node):
                 yield name, True
             case ast.Call(function, [owner, ast.Constant(str(name)), *_]):
-                takes_a_name = ast.unparse(function).split(".")[-1] in ("around", "replace", "getattr", "_set")
+                takes_a_name = ast.unparse(function).split(".")[-1] in (
+                    "around",
+                    "around_while",
+                    "replace",
+                    "getattr",
+                    "_set",
+                )
                 if takes_a_name and name.isidentifier() and ast.unparse(owner).split(".")[0] not in others:
                     yield name, ast.unparse(owner) in theirs
             case ast.Attribute(owner, name) if not re.fullmatch(rf"({'|'.join(others)})(\.\w+)*", ast.unparse(owner)):

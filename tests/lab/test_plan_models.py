@@ -104,7 +104,7 @@ def model(config, **figures):
         ("mistral-7b", 32 * 8 * 128 * 4, 0, "managed"),
         ("deepseek-v3", 61 * 576 * 2, 0, "managed"),
         ("kimi-k2", 61 * 576 * 2, 0, "managed"),
-        ("deepseek-v3.2", 61 * (576 * 2 + 132), 0, "hinted"),
+        ("deepseek-v3.2", 61 * (576 * 2 + 132), 0, "managed"),
         ("gpt-oss-120b", 18 * 8 * 64 * 4, 18 * 8 * 64 * 4 * 128, "managed"),
         ("gemma-3-4b", 5 * 4 * 256 * 4, 29 * 4 * 256 * 4 * 1024, "managed"),
         ("qwen3-next", 12 * 2 * 256 * 4, 36 * (32 * 128 * 128 * 4 + 8192 * 3 * 2), "managed"),

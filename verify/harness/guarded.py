@@ -5,6 +5,7 @@ Stages that replace its weights, damage its disk or kill it use this one, and le
 
 import contextlib
 import functools
+from dataclasses import dataclass
 
 from harness.clients import EngineClient
 from harness.daemons import run_daemon
@@ -22,7 +23,10 @@ _ENV = {"OMP_NUM_THREADS": "1", "AGINFER_DISK_GB": str(DISK_BYTES / 1e9)}
 _ENV |= {"SGLANG_ENABLE_REQUEST_HEADER_OVERRIDES": "1"}
 
 
+@dataclass
 class GuardedEngine(Engine):
+    env: dict | None = None
+
     def connect(self):
         return EngineClient(self.url, headers=BEARER)
 
@@ -40,16 +44,30 @@ class GuardedEngine(Engine):
     def relaunch(self):
         """Kill it, and start it again on the same port, weights and disk folder, without waiting."""
         self.process.kill()
-        self.process = Process(self.process.popen.args, AUDITS | SITE | _ENV)
+        self.process = Process(self.process.popen.args, AUDITS | SITE | _ENV | (self.env or {}))
 
 
-@functools.cache
-def _started(codec):
-    return GuardedEngine(**vars(start_engine("--api-key", KEY, "--admin-api-key", KEY, env=_ENV, codec=codec)))
+def _start(*flags, env=None, **options):
+    engine = start_engine("--api-key", KEY, "--admin-api-key", KEY, *flags, env=_ENV | (env or {}), **options)
+    return GuardedEngine(**vars(engine), env=env)
+
+
+_started = functools.cache(_start)
+_stand_ins = []
+
+
+@contextlib.contextmanager
+def guarded_in_place(*flags, **options):
+    """Run other harnesses' stages on another shape of engine."""
+    _stand_ins.append(_start(*flags, **options))
+    try:
+        yield _stand_ins[-1]
+    finally:
+        _stand_ins.pop().process.kill()
 
 
 def guarded_engine(codec="none"):
-    engine = _started(codec)
+    engine = _stand_ins[-1] if _stand_ins else _started(codec=codec)
     if not engine.process.alive:
         engine.relaunch()
     engine.process.wait_for_url(f"{engine.url}/ready")

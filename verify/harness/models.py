@@ -65,6 +65,9 @@ _SHAPES = {
     "deepseek_v3": _LATENT | {"model_type": "deepseek_v3"},
     "qwen3_5": _LINEAR | {"model_type": "qwen3_5_text"},
     "llama": _SMALL | {"model_type": "llama", "num_key_value_heads": 2, "initializer_range": 0.3},
+    # With one KV head, all tensor-parallel ranks hold the same KV.
+    "llama_one_head": _SMALL | {"model_type": "llama", "num_key_value_heads": 1, "initializer_range": 0.3},
+    "qwen3_5_one_head": _LINEAR | {"model_type": "qwen3_5_text", "num_key_value_heads": 1},
     # Its prefill takes long enough to be timed on a busy host, and longer than a trip to disk.
     "heavy": _SMALL
     | {"model_type": "llama", "num_key_value_heads": 2, "initializer_range": 0.3, "intermediate_size": 16384},

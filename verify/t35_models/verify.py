@@ -36,7 +36,7 @@ async def managed(pools, *flags, steps=240, **options):
     with in_place_of_shared(*flags, **options) as own:
         async with own.client() as engine:
             support, reason = (await engine.state())["support"], f"the plugin moves every pool: {pools}"
-            assert support == {"level": "managed", "reason": reason, "isolates_keys": True}
+            assert (support["level"], support["reason"].split(". ")[0]) == ("managed", reason)
         yield own
         for round_trip in (through_dram, through_disk):
             async with own.client() as engine:

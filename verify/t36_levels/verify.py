@@ -37,7 +37,7 @@ def recipes():
         ([mla, *TP8, *FP8, *MTP, *HICACHE, *WORKERS], "managed", "latent, draft"),
         ([linear, *FP8, *MTP, *HICACHE], "managed", "state"),
         ([configuration_only("gemma2", "Gemma2ForCausalLM")], "managed", "window"),
-        ([sparse, *TP8, *FP8, *MTP, *HICACHE], "hinted", "indexer"),
+        ([sparse, *TP8, *FP8, *MTP, *HICACHE], "managed", "indexer"),
         ([linear, *FP8, "--hicache-write-policy", "write_through"], "hinted", "--hicache-write-policy"),
         ([mla, "--hicache-storage-backend", "mooncake"], "hinted", "storage backend"),
         ([llama, "--kv-cache-dtype", "nvfp4"], "hinted", "nvfp4"),

@@ -39,7 +39,7 @@ def install() -> None:
 def _attach() -> None:
     # A fault in the token's file is better met before the model has loaded.
     own_token(chosen_token())
-    names.check(general.NAMES, scheduling.NAMES, capacity.NAMES, codecs.NAMES)
+    names.check(general.NAMES, scheduling.NAMES, capacity.BUILDER, capacity.ONE_COPY, codecs.NAMES)
     if cpu.is_selected():
         names.check(general.ON_A_CPU)
 

@@ -6,19 +6,26 @@ from sglang.srt.configs import model_config
 from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
 from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.mem_cache.kv_cache_builder import uses_ssm_state
+from sglang.srt.mem_cache.pool_host.dsa import DSAIndexerPoolHost
 from sglang.srt.mem_cache.pool_host.mamba import MambaPoolHost
-from sglang.srt.mem_cache.pool_host.mha import AsymmetricMHATokenToKVPoolHost, MHATokenToKVPoolHost
+from sglang.srt.mem_cache.pool_host.mha import (
+    AsymmetricMHATokenToKVPoolHost,
+    MHATokenToKOnlyPoolHost,
+    MHATokenToKVPoolHost,
+)
 from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
 
-from aginfer_sglang.adapter.coded_pool import CodedHostPool
+from aginfer_sglang.adapter.capacity.coded_pool import CodedHostPool
 
 _BY_CLASS = {
     MHATokenToKVPoolHost: "attention",
     AsymmetricMHATokenToKVPoolHost: "attention",
     MLATokenToKVPoolHost: "latent",
     MambaPoolHost: "state",
+    DSAIndexerPoolHost: "indexer",
+    MHATokenToKOnlyPoolHost: "indexer",
 }
-_BY_NAME = {PoolName.SWA: "window", PoolName.DRAFT: "draft"}
+_BY_NAME = {PoolName.SWA: "window", PoolName.DRAFT: "draft", PoolName.DRAFT_INDEXER: "draft"}
 _PLAIN_DTYPES = "auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2"
 
 
@@ -56,9 +63,14 @@ def of_host_pool(pool: Any) -> str | None:
 
 
 def _kind(entry: Any) -> str:
-    if (kind := of_host_pool(entry.host_pool)) and entry.name in (PoolName.KV, PoolName.MAMBA, *_BY_NAME):
+    if (kind := of_host_pool(entry.host_pool)) and entry.name in (
+        PoolName.KV,
+        PoolName.MAMBA,
+        PoolName.INDEXER,
+        *_BY_NAME,
+    ):
         return _BY_NAME.get(entry.name, kind)
-    return type(entry.host_pool).__name__ if entry.name == PoolName.KV else str(entry.name)
+    return type(entry.host_pool).__name__ if entry.name in (PoolName.KV, PoolName.INDEXER) else str(entry.name)
 
 
 def holds_every_token(name: Any, cache: Any) -> bool:

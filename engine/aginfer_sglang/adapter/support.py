@@ -7,6 +7,7 @@ from sglang.srt.arg_groups.model_override_base import model_config_of, resolving
 from aginfer import levels
 from aginfer.protocol import CODEC_BITS, Support
 from aginfer_sglang.adapter import announce, pool_kinds
+from aginfer_sglang.adapter.capacity.coding import obstacle_in
 from aginfer_sglang.codec.layout import Layout, Plane, Uncodable
 
 HOST_TIER = "a host tier"
@@ -31,8 +32,7 @@ def foresee(options: Any) -> Foresight:
     other_store = None
     if view.hicache_storage_backend not in (None, "file"):
         other_store = f"--hicache-storage-backend is {view.hicache_storage_backend}"
-    # A pool that the plugin does not know would grow with the coded one, and another store could not hold it.
-    no_codec = pools.reason if pools.level != "managed" else other_store or _why_uncodable(view, forgone)
+    no_codec = pools.reason if pools.level != "managed" else obstacle_in(options) or _why_uncodable(view, forgone)
     return Foresight(with_pools(options, pools), no_codec, other_store or forgone.get(DISK_TIER))
 
 
@@ -55,10 +55,14 @@ def _forgone(options: Any) -> dict[str, str]:
 
 
 def _why_uncodable(view: Any, forgone: dict[str, str]) -> str | None:
-    if bits := CODEC_BITS.get(announce.demands().codec):
+    codec, is_fp8 = announce.demands().codec, "fp8" in view.kv_cache_dtype
+    if codec == "exact" and is_fp8:
+        return "exact coding would save little on FP8"
+    # The exact codec packs four bits of each number, and so needs the pages that `q4` does.
+    if bits := CODEC_BITS.get("q4" if codec == "exact" else codec):
         try:
             # The widest type that `auto` may stand for, so that nothing is refused which would work.
-            Layout(bits, view.page_size or 64, 1, (_EASIEST_TO_CODE,), 1 if "fp8" in view.kv_cache_dtype else 4)
+            Layout(bits, view.page_size or 64, 1, (_EASIEST_TO_CODE,), 1 if is_fp8 else 4)
         except Uncodable as cause:
             return f"{cause}. With larger pages, {forgone[PAGES]}" if PAGES in forgone else str(cause)
     return None

@@ -1,7 +1,8 @@
 """Changes to SGLang's functions and classes."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 Hook = Callable[..., Any]
@@ -20,6 +21,16 @@ def around(owner: Any, name: str) -> Callable[[Hook], None]:
         setattr(owner, name, wrapper)
 
     return attach
+
+
+@contextlib.contextmanager
+def around_while(owner: Any, name: str, hook: Hook) -> Iterator[None]:
+    original = getattr(owner, name)
+    around(owner, name)(hook)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
 
 
 def replace(owner: Any, name: str, value: object) -> None:

@@ -15,7 +15,7 @@ if "aginfer_sglang" in sys.orig_argv:
         install()
         from sglang.srt.runtime_context import get_parallel
 
-        from aginfer_sglang.adapter.coded_pool import Source
+        from aginfer_sglang.adapter.capacity.coded_pool import Source
         from aginfer_sglang.codec import trial
 
         failure = trial.failure

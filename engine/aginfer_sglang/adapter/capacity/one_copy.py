@@ -1,8 +1,195 @@
-"""One copy a host."""
+"""One copy a host: builds the host pools larger, in memory that the ranks which hold the same KV share.
 
+If any step fails on any rank, all ranks give that memory back and build SGLang's own pools.
+"""
+
+import contextlib
+import gc
+import logging
+import math
+import os
+from collections.abc import Iterator
 from typing import Any
+
+import torch
+from sglang.srt.mem_cache.hybrid_cache import hybrid_pool_assembler as assembler
+from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
+from sglang.srt.mem_cache.pool_host import base, common
+from sglang.srt.runtime_context import get_memory, get_parallel
+
+from aginfer import levels
+from aginfer_sglang.adapter import announce
+from aginfer_sglang.adapter.capacity import replication, transfers
+from aginfer_sglang.adapter.capacity.shared import Shared
+from aginfer_sglang.adapter.wrap import Hook, around, around_while
+from aginfer_sglang.host.memory import Sharers, Unshareable
+from aginfer_sglang.host.order import CopyOrder
+
+_HUGE_PAGE_BYTES = {"2MB": 1 << 21, "1GB": 1 << 30}
+
+_log = logging.getLogger(__name__)
 
 
 def sharers(host_pool: Any) -> range | None:
-    """The attention's tensor-parallel ranks that map this pool's memory, or None if it is this rank's own."""
+    """The tensor-parallel ranks that map this pool's memory, or None if it is this rank's own."""
     return getattr(host_pool, "aginfer_sharers", None)
+
+
+class OneCopy:
+    def __init__(self, runner: Any, draft_plan: Any) -> None:
+        self._runner = runner
+        self._draft_plan = draft_plan
+        self.sharing_ranks = 1
+        self.gain = 1.0
+        self.outcome = ""
+        """Empty if no two ranks hold the same KV."""
+
+    def build_pools(self, build: Hook, cache: Any, params: Any, server_args: Any, **given: Any) -> None:
+        replicated = replication.of_model(self._runner, get_parallel().attn_tp_size)
+        if replicated.alike > 1:
+            cause = levels.why_no_one_copy(server_args.resolved_dict()) or _why_not(cache, given["storage_backend"])
+            cause = cause or self._try(lambda: build(cache, params, server_args, **given), params, replicated)
+            if not cause:
+                _refuse_other_storage(cache)
+                self.outcome = (
+                    f"{self.sharing_ranks} ranks share one copy of the host tier, "
+                    f"so that it holds {self.gain:.2f} times the tokens"
+                )
+                return
+            self.outcome = f"Each rank keeps its own copy of the host tier, since {cause}"
+            _log.warning("aginfer: %s", self.outcome)
+            # What is left of an attempt holds staging buffers on the GPU.
+            gc.collect()
+        build(cache, params, server_args, **given)
+
+    def _try(self, build: Hook, params: Any, replicated: replication.Replication) -> str | None:
+        """Returns why it failed."""
+        try:
+            # Groups of data-parallel attention agree too, since building pools takes collectives over them all.
+            ranks = Sharers(get_parallel().tp_group.cpu_group, replicated.alike)
+            if len(ranks.ranks) == 1:
+                return "those that hold the same KV are on different hosts"
+            gain = min(ranks.agree("size it", lambda: replication.gain(params, self._draft_plan, len(ranks.ranks))))
+            with _larger_by(gain), sharing(ranks, torch.device(self._runner.device), replicated):
+                build()
+        except Unshareable as cause:
+            return str(cause)
+        self.sharing_ranks, self.gain = len(ranks.ranks), gain
+        return None
+
+
+def _why_not(cache: Any, storage_backend: str | None) -> str | None:
+    if not announce.demands().one_copy:
+        return "--no-one-copy is given"
+    if torch.version.hip or torch.device(cache.device).type not in ("cuda", "cpu"):
+        return "one copy is made for NVIDIA's GPUs only"
+    if storage_backend and not _is_our_store(cache, storage_backend):
+        return f"every rank would write pages from the storage backend `{storage_backend}`"
+    return None
+
+
+def _is_our_store(cache: Any, storage_backend: str) -> bool:
+    """It takes the place of `file` under the plugin's cache, and not under SGLang's own."""
+    return storage_backend == "file" and type(cache).__module__.startswith("aginfer_sglang.")
+
+
+def _refuse_other_storage(cache: Any) -> None:
+    @around(HybridCacheController, "attach_storage_backend")
+    def _(attach: Hook, controller: Any, storage_backend: str, *args: Any, **kwargs: Any) -> Any:
+        if not _is_our_store(cache, storage_backend):
+            raise ValueError(f"the ranks share one host tier: to attach `{storage_backend}`, start with --no-one-copy")
+        return attach(controller, storage_backend, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _larger_by(gain: float) -> Iterator[None]:
+    """SGLang charges a rank for all of each pool, and so its budget grows alike. The host's bytes stay the same."""
+    memory, budget = get_memory(), base._host_memory_budget.get()
+    if budget is None:
+        free_bytes = base.available_host_memory_bytes(allow_cgroup_fallback=True)
+        budget = (free_bytes - base.HICACHE_HOST_MEMORY_RESERVE_BYTES) // base.ranks_per_host()
+    # A pair is plain memory and huge pages, which are alternatives.
+    budget_bytes = max(budget) if isinstance(budget, tuple) else budget
+    with (
+        memory.override(hicache_ratio=memory.hicache_ratio * gain, hicache_size=memory.hicache_size * gain),
+        base.host_memory_budget_scope(int(budget_bytes * gain)),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def sharing(ranks: Sharers, device: torch.device, replicated: replication.Replication) -> Iterator[None]:
+    """The host pools that are built inside are shared, but for recurrent states."""
+    registry, pins = common.ALLOC_MEMORY_FUNCS, _Pins(device)
+    allocate_privately = registry[device.type]
+    shared_allocators: list[Any] = []
+    """Each pool has an allocator of its own, which tells whose memory is whose."""
+
+    def allocate(dims: tuple[int, ...], dtype: torch.dtype, *_: Any, allocator: Any, **options: Any) -> torch.Tensor:
+        huge_page_bytes = _HUGE_PAGE_BYTES.get(os.environ.get("SGLANG_HUGEPAGE_SIZE", "").strip().upper(), 0)
+        size_bytes, unit_bytes = math.prod(dims) * dtype.itemsize, options.get("registration_granularity_bytes")
+        memory = ranks.map(size_bytes, huge_page_bytes)
+        unit_bytes = unit_bytes and math.lcm(unit_bytes, huge_page_bytes or 1)
+        ranks.agree("register shared memory with its GPU", lambda: pins.add(memory, unit_bytes))
+        buffer = memory[:size_bytes].view(dtype).view(dims)
+        # SGLang notes on a tensor what it must unregister at exit.
+        vars(buffer).update(vars(memory))
+        shared_allocators.append(allocator)
+        return buffer
+
+    def build_states(build: Hook, *args: Any, **kwargs: Any) -> Any:
+        registry[device.type] = allocate_privately
+        pool = build(*args, **kwargs)
+        undo.callback(pool.destroy)
+        registry[device.type] = allocate
+        return pool
+
+    def build_entry(build: Hook, *, host_pool: Any, name: Any, **given: Any) -> Any:
+        if host_pool.allocator in shared_allocators:
+            if not replicated.covers(host_pool):
+                raise Unshareable(f"a {type(host_pool).__name__} may differ between ranks")
+            host_pool.aginfer_sharers, host_pool.aginfer_shared = ranks.ranks, Shared(str(name), order)
+        transfers.reuse_slots_in_order(host_pool)
+        return build(host_pool=host_pool, name=name, **given)
+
+    undo = contextlib.ExitStack()
+    undo.callback(ranks.release)
+    undo.callback(pins.remove_all)
+    try:
+        order = CopyOrder(ranks, device, pins.add)
+        transfers.seams.attach()
+        registry[device.type] = allocate
+        with (
+            around_while(assembler, "build_mamba_host_pool", build_states),
+            around_while(assembler, "build_pool_entry", build_entry),
+        ):
+            yield
+    except Unshareable:
+        undo.close()
+        raise
+    finally:
+        registry[device.type] = allocate_privately
+
+
+class _Pins:
+    """The shared memory that is registered with this rank's GPU, if it has one."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._has_gpu = device.type == "cuda"
+        self._buffers: list[torch.Tensor] = []
+        self._spare_bytes = torch.cuda.mem_get_info()[0] // 2 if self._has_gpu else 0
+
+    def add(self, memory: torch.Tensor, unit_bytes: int | None = None) -> None:
+        """A GPU may keep tables of what it has mapped in its own memory, and each now maps all of the host's pool."""
+        if not self._has_gpu:
+            return
+        free_bytes = torch.cuda.mem_get_info()[0]
+        common._cuda_host_register(memory, unit_bytes)
+        self._buffers.append(memory)
+        self._spare_bytes -= free_bytes - torch.cuda.mem_get_info()[0]
+        if self._spare_bytes < 0:
+            raise MemoryError("that takes over half of the GPU's free memory. Lower --mem-fraction-static")
+
+    def remove_all(self) -> None:
+        while self._buffers:
+            common._cuda_host_unregister(self._buffers.pop())

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from sglang.srt.mem_cache import memory_pool_host
 from sglang.srt.mem_cache.hybrid_cache import hybrid_pool_assembler
 from sglang.srt.mem_cache.pool_host import base, common, dsa, mamba, mha, mla
 
@@ -19,9 +20,10 @@ def attach() -> None:
     # Pinning needs a GPU driver, and a disk read into a buffer that could not be pinned fails with only a log line.
     base.HostKVCache.pin_memory = property(lambda _pool: False, lambda _pool, _value: None)
     # SGLang defines these only where it has kernels for them.
-    mha.transfer_kv_direct = mla.transfer_kv_direct = dsa.transfer_kv_direct = _copy_rows
-    mamba.transfer_kv_per_layer_direct_pf_lf = _load_states
-    mamba.transfer_kv_all_layer_direct_lf_pf = _save_states
+    for pools in (dsa, mamba, memory_pool_host, mha, mla):
+        pools.transfer_kv_direct = _copy_rows
+        pools.transfer_kv_per_layer_direct_pf_lf = _load_pages
+        pools.transfer_kv_all_layer_direct_lf_pf = _save_pages
     replace(hybrid_pool_assembler, "_state_host_layout", lambda: "page_first_direct")
 
 
@@ -32,9 +34,22 @@ def _copy_rows(
         target[dst_indices] = source[src_indices]
 
 
-def _load_states(src_ptrs: Layers, dst_ptrs: Layers, layer_id: int, **indices: Any) -> None:
-    _copy_rows([src_ptrs[0][:, layer_id, 0]], dst_ptrs, **indices)
+def _load_pages(
+    src_ptrs: Layers,
+    dst_ptrs: Layers,
+    src_indices: torch.Tensor,
+    dst_indices: torch.Tensor,
+    layer_id: int,
+    page_size: int,
+) -> None:
+    """From host buffers that are laid out by page, layer and token."""
+    for pages, layer in zip(src_ptrs, dst_ptrs, strict=True):
+        layer[dst_indices] = pages[src_indices // page_size, layer_id, src_indices % page_size]
 
 
-def _save_states(src_ptrs: Layers, dst_ptrs: Layers, **indices: Any) -> None:
-    _copy_rows(src_ptrs, dst_ptrs[0][:, :, 0].unbind(1), **indices)
+def _save_pages(
+    src_ptrs: Layers, dst_ptrs: Layers, src_indices: torch.Tensor, dst_indices: torch.Tensor, page_size: int
+) -> None:
+    targets = [layer for pages in dst_ptrs for layer in pages.unbind(1)]
+    for source, target in zip(src_ptrs, targets, strict=True):
+        target[dst_indices // page_size, dst_indices % page_size] = source[src_indices]

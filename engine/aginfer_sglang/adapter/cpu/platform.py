@@ -58,6 +58,7 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
 def attach() -> None:
     from sglang.srt.layers.rotary_embedding import factory
     from sglang.srt.lora.lora_manager import LoRAManager
+    from sglang.srt.model_executor import model_runner
     from sglang.srt.server_args import ServerArgs
 
     from aginfer_sglang.adapter.cpu import attention, copies, interpreted, linear_attention
@@ -75,6 +76,8 @@ def attach() -> None:
     torch.compiler.set_stance("force_eager")
     # SGLang's choice for a CPU takes one kind of scaling only.
     around(factory, "get_rope_cpu")(lambda _stock, *args: factory.get_rope(*args[:-1]))
+    # For its compiled kernels SGLang pads the KV heads to the number of ranks. Here ranks repeat them, as on a GPU.
+    around(model_runner, "adjust_config_with_unaligned_cpu_tp")(lambda pad, model, load, _ranks: pad(model, load, 1))
 
     # Some code pins memory without asking the platform.
     torch.Tensor.pin_memory = lambda tensor: tensor

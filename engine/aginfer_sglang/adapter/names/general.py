@@ -101,11 +101,13 @@ ON_A_CPU = {
     f"{_CACHE}.hybrid_cache.hybrid_pool_assembler": "_state_host_layout",
     f"{_CACHE}.kv.alloc.id_space:IdSpaceKind": "SLIDING_WINDOW",
     f"{_CACHE}.kv.alloc.runner_ids:RunnerIds": "ids_in",
+    f"{_CACHE}.memory_pool_host": "transfer_kv_direct",
     f"{_CACHE}.pool_host.common": "alloc_with_pin_memory",
     f"{_CACHE}.pool_host.dsa": "transfer_kv_direct",
     f"{_CACHE}.pool_host.mamba": "transfer_kv_all_layer_direct_lf_pf transfer_kv_per_layer_direct_pf_lf",
     f"{_CACHE}.pool_host.mha": "transfer_kv_direct",
     f"{_CACHE}.pool_host.mla": "transfer_kv_direct",
+    "srt.model_executor.model_runner": "adjust_config_with_unaligned_cpu_tp",
     "srt.models.deepseek_common.attention_backend_handler:AttentionBackendRegistry": "register",
     "srt.models.deepseek_common.attention_backend_handler:AttnForwardMethod": "MLA",
     "srt.models.qwen3_5": """

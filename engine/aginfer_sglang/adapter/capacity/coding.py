@@ -13,7 +13,8 @@ from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCach
 from sglang.srt.runtime_context import get_memory, get_parallel, get_server_args
 
 from aginfer_sglang.adapter import announce
-from aginfer_sglang.adapter.coded_pool import CodedHostPool, Source
+from aginfer_sglang.adapter.capacity.coded_pool import CodedHostPool, Source
+from aginfer_sglang.adapter.capacity.shared import await_written
 from aginfer_sglang.adapter.wrap import Hook, Seams
 from aginfer_sglang.codec import trial
 from aginfer_sglang.codec.layout import ExactLayout, Uncodable
@@ -133,6 +134,8 @@ class Coding:
         """A load with a page that overflowed on any rank is refused on all, and SGLang computes its tokens again."""
         if self.codec == "exact":
             pools = _coded_slots(controller, host_indices, kwargs.get("extra_pools") or ())
+            for pool, slots in pools:
+                await_written(pool, slots)
             overflowed = torch.tensor(int(any(pool.has_overflowed(slots) for pool, slots in pools)))
             if torch.distributed.get_world_size(controller.attn_tp_group) > 1:
                 torch.distributed.all_reduce(overflowed, group=controller.attn_tp_group)

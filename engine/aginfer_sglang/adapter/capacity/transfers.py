@@ -1,0 +1,65 @@
+"""Puts SGLang's copies to and from shared pools in order, and leaves the writing to one rank."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from sglang.srt.managers.cache_controller import HiCacheController
+from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
+from sglang.srt.mem_cache.l2_transfer import L2TransferEngine
+
+from aginfer_sglang.adapter.capacity.shared import shared
+from aginfer_sglang.adapter.wrap import Hook, Seams, around
+
+seams = Seams()
+
+
+def reuse_slots_in_order(host_pool: Any) -> None:
+    """Ranks free the same slots, but a tree need not free them in the same order. So they are sorted for reuse."""
+
+    @around(host_pool, "_merge_release_slots")
+    def _(merge: Hook) -> None:
+        if host_pool.release_slots:
+            freed = torch.cat(host_pool.release_slots)
+            # They come in sorted runs, which this sort merges.
+            freed.numpy().sort(kind="stable")
+            host_pool.release_slots = [freed]
+        merge()
+
+
+@seams.around(L2TransferEngine, "_submission")
+@contextlib.contextmanager
+def _(submission: Hook, engine: Any, transfers: list[Any], stream: Any, direction: str, *args: Any) -> Iterator[Any]:
+    """The body queues the copy on `stream`."""
+    ours = [(each, pool) for each in transfers if (pool := shared(each.host_pool))]
+    if not ours:
+        with submission(engine, transfers, stream, direction, *args) as queued:
+            yield queued
+        return
+    order = ours[0][1].order
+    is_write = direction != "host_to_device"
+    order.begin([pool.access(each.host_pool, each.host_indices) for each, pool in ours], is_write=is_write)
+    if is_write and not order.is_writer:
+        transfers = [each for each in transfers if not shared(each.host_pool)]
+    with submission(engine, transfers, stream, direction, *args) as queued:
+        yield queued
+        order.end()
+
+
+@seams.around(HiCacheController, "move_indices")
+def _(move: Hook, controller: Any, host_indices: Any, device_indices: Any) -> Any:
+    """Reading the slots back from the GPU would wait for the forward pass."""
+    moved = move(controller, host_indices, device_indices)
+    if moved[0] is not host_indices:
+        moved[0].aginfer_on_cpu = host_indices
+    return moved
+
+
+@seams.around(HybridCacheController, "_page_backup")
+@seams.around(HybridCacheController, "_page_transfer")
+def _(transfer: Hook, controller: Any, operation: Any) -> Any:
+    """On the disk's threads. SGLang asks for a write to disk once its own rank's copy has ended."""
+    if pool := next(filter(None, (shared(entry.host_pool) for entry in controller.mem_pool_host.entries)), None):
+        pool.order.await_all()
+    return transfer(controller, operation)

@@ -1,0 +1,1 @@
+"""One copy a host: memory that a host's ranks share, and the order of their copies to and from it."""
