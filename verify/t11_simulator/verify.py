@@ -55,7 +55,11 @@ async def stage_a_disk_meets_a_target_that_rebuilds_cannot():
 
 
 async def stage_with_no_lever_it_is_the_engine_alone():
-    rows = simulate(("aginfer", "write-back"), "--without=gate", "--without=hints", "--without=migrations")
+    rows = simulate(
+        ("aginfer", "write-back"),
+        *(f"--without={lever}" for lever in ("gate", "hints", "migrations")),
+        "--kv-codec=none",
+    )
     # The daemon's events cut decode runs at other steps, and near collapse small differences grow.
     assert all(abs(rows["aginfer"][figure] / rows["write-back"][figure] - 1) < 0.2 for figure in FIGURES)
 

@@ -90,5 +90,6 @@ def _by_batches(gate: Gate, target_s: float) -> float:
     step_s = rank.decode.seconds / max(1, rank.decode.steps)
     ages_s = {turn: 0.0 if turn.admitted_at is None else now - turn.admitted_at for turn in gate.batch}
     turn_s = fmean(max(age_s, turn.expected_output_tokens * step_s) for turn, age_s in ages_s.items())
-    batches = gate.batch.fill * (1 + len(gate.warm) / len(gate.batch))
+    waiting = sum(turn.held_for != "class_cap" for turn in gate.warm)
+    batches = gate.batch.fill * (1 + waiting / len(gate.batch))
     return batches * turn_s / (turn_s + target_s)

@@ -8,6 +8,7 @@ from aginfer.lab.bench.records import TurnRecord
 from aginfer.lab.bench.workload import Instance, ScaledTurn, Slot, Workload
 from aginfer.lab.simulator.clock import Clock
 from aginfer.lab.simulator.fronts import Front
+from aginfer.lab.simulator.gateway import Gateway
 from aginfer.lab.simulator.request import BlockPrompt, Request
 from aginfer.scheduler.programs import Terms, TrafficClass
 
@@ -25,7 +26,7 @@ class Clients:
 
 
 class Agents:
-    def __init__(self, clock: Clock, front: Front, workload: Workload, clients: Clients) -> None:
+    def __init__(self, clock: Clock, front: Front | Gateway, workload: Workload, clients: Clients) -> None:
         self.records: list[TurnRecord] = []
         self._agents = []
         for slot in workload.slots():
@@ -42,7 +43,9 @@ class Agents:
 class _Agent:
     """Runs one slot."""
 
-    def __init__(self, clock: Clock, front: Front, slot: Slot, clients: Clients, records: list[TurnRecord]) -> None:
+    def __init__(
+        self, clock: Clock, front: Front | Gateway, slot: Slot, clients: Clients, records: list[TurnRecord]
+    ) -> None:
         self._clock = clock
         self._front = front
         self._slot = slot

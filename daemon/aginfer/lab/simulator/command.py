@@ -1,5 +1,6 @@
 """`aginfer simulate`."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -20,9 +21,10 @@ from aginfer.lab.bench.settings import STANDARD
 from aginfer.lab.bench.workload import Workload
 from aginfer.lab.simulator.agents import Clients
 from aginfer.lab.simulator.daemon import Lever
+from aginfer.lab.simulator.gateway import Fleet, FleetSummary, Rule
 from aginfer.lab.simulator.hardware import Hardware
-from aginfer.lab.simulator.report import Run, figures_table, job_table, save_plot, sweep_chart, to_json
-from aginfer.lab.simulator.run import POLICIES, Setup, run
+from aginfer.lab.simulator.report import Run, figures_table, fleet_table, job_table, save_plot, sweep_chart, to_json
+from aginfer.lab.simulator.run import POLICIES, Setup, replay_fleet, summarise
 from aginfer.option_types import SECONDS, TARGET_WAIT, FiniteRange
 from aginfer.protocol import CODECS
 from aginfer.scheduler.settings import DEFAULT_TARGET_WAIT_S, PolicySettings
@@ -48,19 +50,20 @@ _HARDWARE: dict[str, tuple[Any, str]] = {
     "control_delay_s": (SECONDS, "From an event to the policy's pass, and from the pass to the engine."),
 }
 SYNTHETIC = replace(STANDARD, token_divisor=1, time_divisor=1.0, synthetic_tokens=10_000, synthetic_turns=16)
+_MAX_REPLICAS = 1024
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def _hardware_options(command: Callable[..., None]) -> Callable[..., None]:
-    """The command receives them as one argument, `hardware`."""
+    """The command receives them as `hardware`, and as `coded` under the codec."""
 
     @functools.wraps(command)
     def with_hardware(**values: Any) -> None:
         hardware = Hardware(**{name: values.pop(name) for name in _HARDWARE})
-        command(hardware=hardware.coded(values.pop("kv_codec"), int(values.pop("kv_bits"))), **values)
+        command(hardware=hardware, coded=hardware.coded(values.pop("kv_codec"), int(values.pop("kv_bits"))), **values)
 
-    about = "The sizes and costs of DRAM and disk are given uncoded."
-    click.option("--kv-codec", type=click.Choice(CODECS), default="none", help=about)(with_hardware)
+    about = "For aginfer and oracle, as for the engine. The sizes and costs of DRAM and disk are given uncoded."
+    click.option("--kv-codec", type=click.Choice(CODECS), default="auto", help=about)(with_hardware)
     click.option("--kv-bits", type=click.Choice(["16", "8"]), default="16", help="Of the KV in HBM.")(with_hardware)
     for name, (kind, text) in reversed(_HARDWARE.items()):
         flag = "--" + name.replace("_", "-")
@@ -94,7 +97,7 @@ def _read_loads(_context: click.Context, _param: click.Parameter, given: tuple[s
     default=[str(STANDARD.programs)],
     callback=_read_loads,
     metavar="N[,N...]",
-    help="Programs running at once. Give several for a sweep.",
+    help="Programs running at once, on all replicas together. Give several for a sweep.",
 )
 @workload_options(SYNTHETIC, omit=("programs",))
 @click.option("--seeds", type=click.IntRange(min=1), default=1, help="Run this many seeds, counting up from --seed.")
@@ -109,6 +112,15 @@ def _read_loads(_context: click.Context, _param: click.Parameter, given: tuple[s
 )
 @click.option("--reveal-stops", is_flag=True, help="Show the daemon stop reasons, tools and parents, as agents do.")
 @click.option("--aging-factor", type=FiniteRange(min=0), default=Setup.aging_factor, help="For aged-stock.")
+@click.option("--replicas", type=click.IntRange(1, _MAX_REPLICAS), default=1, help="Engines behind SGLang's gateway.")
+@click.option(
+    "--placement",
+    type=click.Choice(get_args(Rule)),
+    default=Fleet.rule,
+    help="`room` is the rule of deploy/gateway/launch. `requests` goes by open requests, and moves nobody.",
+)
+@click.option("--join-s", type=SECONDS, help="The last replica joins at this time.  [default: at the start]")
+@click.option("--fail-s", type=SECONDS, help="The first replica dies at this time.  [default: never]")
 @_hardware_options
 @click.option(
     "--plot",
@@ -120,6 +132,7 @@ def simulate(
     *,
     workload: Workload,
     hardware: Hardware,
+    coded: Hardware,
     policies: tuple[str, ...],
     loads: list[int],
     seeds: int,
@@ -130,6 +143,10 @@ def simulate(
     without: tuple[Lever, ...],
     reveal_stops: bool,
     aging_factor: float,
+    replicas: int,
+    placement: Rule,
+    join_s: float | None,
+    fail_s: float | None,
     plot: Path | None,
     as_json: bool,
 ) -> None:
@@ -142,6 +159,8 @@ def simulate(
             f"A turn of {peak_tokens:,} tokens cannot run in --hbm-tokens {hardware.hbm_tokens}. "
             "Raise that, or lower --max-context-tokens."
         )
+    if replicas <= (join_s is not None) + (fail_s is not None):
+        raise click.UsageError("--join-s and --fail-s each take a replica, and one more must serve. Raise --replicas.")
     if plot:
         check_plot(plot)
     by_name = read_classes(classes).by_name if classes else {}
@@ -154,12 +173,15 @@ def simulate(
         levers_off=without,
         clients=Clients(reveal_stops=reveal_stops, streamed=not unstreamed, classes=by_name),
         aging_factor=aging_factor,
+        fleet=Fleet(replicas=replicas, rule=placement, join_s=join_s, fail_s=fail_s),
     )
     first_seed, status = workload.settings.seed, Console(stderr=True)
     loads = loads[:1] if workload.open_loop else loads
     plan = list(product(dict.fromkeys(policies), loads, range(first_seed, first_seed + seeds)))
+    # Only the plugin has a codec.
+    with_plugin = dataclasses.replace(setup, hardware=coded)
     runs = [
-        Run(policy, None if workload.open_loop else load, seed, run(policy, workload.redrawn(load, seed), setup))
+        _run(policy, workload.redrawn(load, seed), with_plugin if POLICIES[policy].paced else setup)
         for policy, load, seed in track(
             plan, "Simulating", console=status, transient=True, disable=not status.is_terminal
         )
@@ -168,18 +190,28 @@ def simulate(
     job_s = workload.settings.job_s
     length = f"a job of {job_s:g} s" if job_s else f"{runs[0].summary.window_s:.4g} s"
     title = f"Simulated: {workload.source}, {length}, {seeds} seed{'s' * (seeds > 1)}"
+    title += f", {replicas} replicas" * (replicas > 1)
     if as_json:
         click.echo(to_json(runs), nl=False)
     else:
         Console(highlight=False).print(Text(title, "bold"), figures_table(runs))
         if job_s:
             Console(highlight=False).print(job_table(runs))
+        if replicas > 1:
+            Console(highlight=False).print(fleet_table(runs))
         for each in runs:
             print_breakdowns(Console(highlight=False), each.summary, f"{each.policy}, seed {each.seed}")
         if len(loads) > 1:
             Console().print(sweep_chart(runs))
     if plot:
         save_plot(runs, title, plot)
+
+
+def _run(policy: str, workload: Workload, setup: Setup) -> Run:
+    replayed, settings, replicas = replay_fleet(policy, workload, setup), workload.settings, setup.fleet.replicas
+    programs = None if workload.open_loop else settings.programs
+    fleet = FleetSummary.of(replayed.stays, replicas) if replicas > 1 else None
+    return Run(policy, programs, settings.seed, summarise(replayed, workload, setup), fleet)
 
 
 def check_plot(path: Path) -> None:

@@ -9,7 +9,8 @@ from aginfer.lab.simulator.engine import Engine
 from aginfer.lab.simulator.fronts import Front
 from aginfer.lab.simulator.request import Request
 from aginfer.scheduler.gate import Admission
-from aginfer.scheduler.loop import ControlLoop
+from aginfer.scheduler.loop import ControlLoop, Verdict
+from aginfer.scheduler.placement import Placement
 from aginfer.scheduler.policy import Decisions, Policy
 from aginfer.scheduler.programs import Context, Outcome, Turn
 from aginfer.scheduler.settings import READ_INTERVAL_S
@@ -29,6 +30,7 @@ class Daemon(Front):
         self._off = off
         self._turns: dict[Request, Turn] = {}
         self.loop = ControlLoop(policy, clock, self)
+        self.placement = Placement(self.loop)
         self._ask_for_state()
 
     def send(self, request: Request) -> None:
@@ -44,8 +46,18 @@ class Daemon(Front):
         if "gate" in self._off:
             loop.tracker.admit(turn, turn.repeated_tokens, self._clock.now)
             self._engine.submit(request)
+        elif self.placement.refuses(turn):
+            self._on_verdict(request, "moved")
         else:
-            loop.submit(turn, lambda _: self._engine.submit(request))
+            loop.submit(turn, partial(self._on_verdict, request))
+
+    def _on_verdict(self, request: Request, verdict: Verdict) -> None:
+        if verdict == "admitted":
+            self._engine.submit(request)
+            return
+        self.loop.end_program(request.program)
+        self.loop.finish(self._turns.pop(request), None)
+        request.on_refused()
 
     def leave(self, request: Request) -> None:
         super().leave(request)

@@ -12,6 +12,7 @@ from rich.bar import Bar
 from rich.table import Table
 
 from aginfer.lab.bench.result import Summary
+from aginfer.lab.simulator.gateway import FleetSummary
 
 VERSION = 1
 _BAR_CELLS = 10
@@ -24,6 +25,7 @@ class Run:
     """None for a trace that sets its own load."""
     seed: int
     summary: Summary
+    fleet: FleetSummary | None = None
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,10 @@ def to_json(runs: Sequence[Run]) -> bytes:
     """A list with a run on each line."""
     head = {"format": "aginfer-simulate", "version": VERSION, "simulated": True}
     rows = (
-        head | {"policy": run.policy, "programs": run.programs, "seed": run.seed} | msgspec.to_builtins(run.summary)
+        head
+        | {"policy": run.policy, "programs": run.programs, "seed": run.seed}
+        | msgspec.to_builtins(run.summary)
+        | ({"fleet": msgspec.to_builtins(run.fleet)} if run.fleet else {})
         for run in runs
     )
     return b"[\n" + b",\n".join(msgspec.json.encode(_rounded(row)) for row in rows) + b"\n]\n"
@@ -89,6 +94,18 @@ def job_table(runs: Sequence[Run]) -> Table:
         ends = (f"{point.mean(figure):,.1f} s" for figure in ("job_done_s", "job_mean_done_s"))
         token_s = point.mean("time_per_output_token_p90_s")
         table.add_row(point.policy, str(point.programs or "-"), *ends, f"{token_s:.3f} s")
+    return table
+
+
+def fleet_table(runs: Sequence[Run]) -> Table:
+    table = Table("Policy", box=box.SIMPLE, pad_edge=False)
+    for heading in ("Programs", "Seed", "A replica's turns", "Programs moved", "Moved twice"):
+        table.add_column(heading, justify="right")
+    for run in runs:
+        if fleet := run.fleet:
+            turns = f"{min(fleet.turns_by_replica):,} to {max(fleet.turns_by_replica):,}"
+            cells = run.programs or "-", run.seed, turns, fleet.programs_moved, fleet.programs_moved_twice
+            table.add_row(run.policy, *map(str, cells))
     return table
 
 

@@ -68,6 +68,8 @@ class Request:
     parent: str | None
     on_done: Callable[[], None]
     on_first_token: Callable[[], None] = _nothing
+    on_refused: Callable[[], None] = _nothing
+    """The daemon has handed it back to the gateway."""
     terms: Terms = PLAIN_TERMS
     is_streamed: bool = True
     has_left: bool = False

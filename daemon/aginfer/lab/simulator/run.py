@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 
 from msgspec import structs
 
@@ -15,9 +16,9 @@ from aginfer.lab.simulator.clock import Clock
 from aginfer.lab.simulator.daemon import Daemon, Gated, Lever, Oracle, OracleTracker
 from aginfer.lab.simulator.engine import Engine, EngineFlags
 from aginfer.lab.simulator.fronts import Front, MoriStyle, ThunderStyle
+from aginfer.lab.simulator.gateway import Fleet, Gateway, Stay
 from aginfer.lab.simulator.hardware import Hardware
 from aginfer.scheduler.policy import Policy
-from aginfer.scheduler.programs import TrafficClass
 from aginfer.scheduler.settings import PolicySettings
 from aginfer.scheduler.shadow import CacheSize
 from aginfer.scheduler.tracker import Tracker
@@ -49,10 +50,24 @@ class Setup:
     levers_off: tuple[Lever, ...] = ()
     clients: Clients = field(default_factory=Clients)
     aging_factor: float = 0.15
+    fleet: Fleet = field(default_factory=Fleet)
+
+
+@dataclass(frozen=True)
+class Replay:
+    records: list[TurnRecord]
+    written_bytes: float
+    """To a replica's disk within the window, on average."""
+    stays: list[Stay]
+    """Empty with one replica, which has no gateway."""
 
 
 def run(policy: str, workload: Workload, setup: Setup) -> Summary:
-    (records, written_bytes), window = _replay(policy, workload, setup), workload.settings.window
+    return summarise(replay_fleet(policy, workload, setup), workload, setup)
+
+
+def summarise(replayed: Replay, workload: Workload, setup: Setup) -> Summary:
+    records, written_bytes, window = replayed.records, replayed.written_bytes, workload.settings.window
     ends_s = [record.done_s for record in records if record.done_s is not None]
     # As in the benchmark, a trace that runs out ends the window with its last reply.
     if (
@@ -67,28 +82,40 @@ def run(policy: str, workload: Workload, setup: Setup) -> Summary:
 
 
 def replay(policy: str, workload: Workload, setup: Setup) -> list[TurnRecord]:
-    return _replay(policy, workload, setup)[0]
+    return replay_fleet(policy, workload, setup).records
 
 
-def _replay(policy: str, workload: Workload, setup: Setup) -> tuple[list[TurnRecord], float]:
-    """Also gives the bytes written to disk within the window."""
+def replay_fleet(policy: str, workload: Workload, setup: Setup) -> Replay:
     clock, flags = Clock(), POLICIES[policy]
     if policy == "aged-stock":
         flags = replace(flags, aging_factor=setup.aging_factor)
     if "pacing" in setup.levers_off:
         flags = replace(flags, paced=False)
-    engine, window = Engine(clock, setup.hardware, flags), workload.settings.window
-    agents = Agents(clock, front_for(policy, clock, engine, setup), workload, setup.clients)
+    engines, window = (
+        [Engine(clock, setup.hardware, flags) for _ in range(setup.fleet.replicas)],
+        workload.settings.window,
+    )
+    fronts = [front_for(policy, clock, engine, setup) for engine in engines]
+    gateway = Gateway(clock, setup.fleet, fronts, workload.settings.seed) if len(fronts) > 1 else None
+    agents = Agents(clock, gateway or fronts[0], workload, setup.clients)
     clock.run_until(window.start_s)
-    before_bytes = engine.disk.written_bytes
+    before_bytes = fmean(engine.disk.written_bytes for engine in engines)
     while clock.now < window.end_s and not agents.are_done:
         clock.run_until(min(window.end_s, clock.next_event_at + _DONE_CHECK_S))
-    return agents.records, engine.disk.written_bytes - before_bytes
+    written_bytes = fmean(engine.disk.written_bytes for engine in engines) - before_bytes
+    return Replay(agents.records, written_bytes, gateway.stays if gateway else [])
 
 
 def front_for(policy: str, clock: Clock, engine: Engine, setup: Setup) -> Front:
-    hardware, classes = setup.hardware, {TrafficClass().name: TrafficClass(), **setup.clients.classes}
-    settings = replace(setup.policy_settings, heaviest_weight=max(each.weight for each in classes.values()))
+    front = _front(policy, clock, engine, setup)
+    if isinstance(front, Daemon):
+        front.loop.set_classes(setup.clients.classes.values())
+    return front
+
+
+def _front(policy: str, clock: Clock, engine: Engine, setup: Setup) -> Front:
+    # A daemon changes its settings, so each has a copy.
+    hardware, settings = setup.hardware, replace(setup.policy_settings)
     limits, rest = (_IDLE_EXPIRY_S, _MAX_PROGRAMS, settings.target_wait_s), (hardware.control_delay_s, setup.levers_off)
     match policy:
         case "aginfer":
