@@ -27,6 +27,7 @@ class Settings:
     dump_dir: Path
     record: Path | None = None
     classes: Path | None = None
+    gateway_url: str | None = field(default=None, repr=False)
     allow_origins: str | None = None
     keepalive_after_s: float
     drain_s: float

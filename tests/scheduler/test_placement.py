@@ -1,7 +1,7 @@
 import pytest
-from policy_world import World
 
 from aginfer.scheduler.placement import Placement
+from policy_world import World
 
 
 class Replica(World):

@@ -17,16 +17,27 @@ _LAUNCH = Path(__file__).parents[2] / "deploy/gateway/launch"
 class GatewayClient(Client):
     process: Process
 
+    async def loads(self):
+        """By the URL of each replica that it sends requests to."""
+        return {load["worker"]: load["utilization"] for load in (await self.call("GET", "/loads"))["loads"]}
+
     async def has_replicas(self, count):
         assert self.process.alive, "the gateway has exited"
         with contextlib.suppress(httpx.TransportError):
             return sum(worker["is_healthy"] for worker in (await self.call("GET", "/workers"))["workers"]) == count
         return False
 
+    async def add(self, url):
+        await self.call("POST", "/workers", {"url": url})
+
+    async def remove(self, url):
+        (worker,) = (each for each in (await self.call("GET", "/workers"))["workers"] if each["url"] == url)
+        await self.call("DELETE", f"/workers/{worker['id']}")
+
 
 @contextlib.asynccontextmanager
-async def run_gateway(urls, *flags, smg=SMG):
-    port = free_port()
+async def run_gateway(urls, *flags, smg=SMG, port=None):
+    port = port or free_port()
     command = [_LAUNCH, "--worker-urls", *urls, "--port", port, "--prometheus-port", free_port(), *flags]
     with Process(command, {"SMG": str(smg)}) as process:
         async with GatewayClient(f"http://127.0.0.1:{port}") as gateway:

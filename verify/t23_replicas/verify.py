@@ -1,140 +1,423 @@
-"""Two replicas behind SGLang's gateway, as deploy/gateway configures it."""
+"""Replicas behind the gateway, as deploy/gateway configures it: placement, keys, and restarts that fail nothing."""
 
 import asyncio
 import contextlib
 import itertools
-import os
-import unittest
-from collections import Counter
+import json
+from collections import Counter, defaultdict
 
 from harness.apis import ROUTES, request_body, words
 from harness.daemons import run_daemon
-from harness.engines import NO_DISK, own_engine
+from harness.engines import AUDITS, NO_DISK, SITE, own_engine
 from harness.fake_engine import fake_engine
 from harness.gateway import run_gateway
 from harness.holding import busy_stack
-from harness.stages import main, until
+from harness.processes import Process, free_port, scratch
+from harness.stages import main, only_with_all_engines, until
+from harness.tenants import ALICE, BOB, bearer, digest
 from harness.wire import check_refusal
 
-KEY = "x-smg-routing-key"
-REPLICA = "x-smg-routed-worker-id"
-QUICK_PROBES = "--health-check-interval-secs", 1, "--health-failure-threshold", 1, "--health-success-threshold", 1
-DROPPED_HEADERS = (
-    *("x-aginfer-program", "x-claude-code-session-id", "x-dynamo-session-id", "thread-id"),
-    *("x-session-affinity", "x-session-id", "x-litellm-session-id"),
+CHAT = ROUTES[0]
+KEY, REPLICA, PROGRAM = "x-smg-routing-key", "x-smg-routed-worker-id", "x-aginfer-program"
+CLASS, CARRIED_CLASS = "x-aginfer-class", "x-request-id-aginfer-class"
+DROPPED_IDS = (
+    *(PROGRAM, "x-claude-code-agent-id", "x-claude-code-session-id", "x-dynamo-session-id", "thread-id"),
+    *("x-opencode-session-id", "x-session-affinity", "x-session-id", "x-litellm-session-id"),
 )
+ENGINE_KEY = "the-engines-key"
+CLASSES = f"""
+    [[class]]
+    name = "people"
+    keys = ["{digest("sk-alice")}", "{digest("sk-bob")}"]
+
+    [[class]]
+    name = "batch"
+    service_tiers = ["flex"]
+    weight = 0.5
+"""
 
 
-@contextlib.asynccontextmanager
-async def fleet(engine_urls, ports=(None, None)):
-    """Yields the gateway, and the daemons by their URLs."""
-    async with contextlib.AsyncExitStack() as stack:
-        daemons = {}
-        for engine_url, port in zip(engine_urls, ports, strict=True):
-            daemon = await stack.enter_async_context(run_daemon(engine_url, port=port, healthy=False))
-            await until(lambda daemon=daemon: daemon.answers("/ready"), "the replica is ready")
-            daemons[str(daemon.base_url)] = daemon
-        yield await stack.enter_async_context(run_gateway(list(daemons), *QUICK_PROBES)), daemons
-        assert not any("Traceback" in daemon.process.log for daemon in daemons.values())
+def gateway_address():
+    """Its port, and the flags that tell a daemon of it."""
+    port = free_port()
+    return port, ("--gateway-url", f"http://127.0.0.1:{port}")
 
 
-async def turn(gateway, name, text="Hello", route=ROUTES[0], header=KEY, stream=False):
-    reply = await gateway.post(route, json=request_body(route, text, stream=stream), headers={header: name})
+def classes_flags(text):
+    (path := scratch() / "classes.toml").write_text(text)
+    return "--classes", path
+
+
+def url_of(daemon):
+    return str(daemon.base_url)
+
+
+async def send(gateway, name, text="Hello", route=CHAT, headers=None, **fields):
+    headers = ({KEY: name} if name else {}) | (headers or {})
+    return await gateway.post(route, json=request_body(route, text) | fields, headers=headers)
+
+
+async def turn(*args, **options):
+    reply = await send(*args, **options)
     assert reply.status_code == 200, reply.text
     return reply
 
 
-async def placement(gateway, names):
-    return {name: (await turn(gateway, name)).headers[REPLICA] for name in names}
+async def homes(gateway, names):
+    return {name: (await turn(gateway, name, words(4))).headers[REPLICA] for name in names}
 
 
-async def populate(gateway, each):
-    """The gateway breaks ties at random, so programs are started until both replicas have that many."""
-    homes = {}
-    for number in range(200):
-        homes |= await placement(gateway, [f"p{number}"])
-        if sum(count >= each for count in Counter(homes.values()).values()) == 2:
-            return homes
-    raise AssertionError(f"one replica got nearly every program: {Counter(homes.values())}")
+async def warm_program(gateway, engine):
+    """Its home. The fake engine says that it has the program's KV, so that its turns are not held."""
+    unit = {"hash": "warm", "parent": None, "tokens": 64, "tiers": ["hbm"], "programs": ["warm"], "locked": False}
+    engine.state["ranks"][0]["units"] = [unit]
+    return await homes(gateway, ["warm"])
 
 
-async def check_programs_stay_put(gateway, daemons, homes):
-    for route, stream in itertools.product(ROUTES, (False, True)):
-        replies = await asyncio.gather(*(turn(gateway, name, route=route, stream=stream) for name in homes))
-        assert {reply.headers["x-aginfer-program"]: reply.headers[REPLICA] for reply in replies} == homes, route
-    for url, daemon in daemons.items():
-        assert (await daemon.programs()).keys() == {name for name, home in homes.items() if home == url}
+async def hold(gateway, daemon, names, start="", **fields):
+    """Cold turns of new programs, once the daemon holds them all."""
+    before = await daemon.metric("held_requests")
+    requests = {name: asyncio.create_task(send(gateway, name, start + words(3000), **fields)) for name in names}
+
+    async def are_held():
+        return await daemon.metric("held_requests") == before + len(names)
+
+    await until(are_held, "the turns are held")
+    return requests
 
 
-async def check_other_ids_stick_and_are_inferred(gateway):
-    for header in DROPPED_HEADERS:
-        replies = [await turn(gateway, header, f"{header} " * n, ROUTES[1], header) for n in range(1, 7)]
-        ((_, program),) = {(reply.headers[REPLICA], reply.headers["x-aginfer-program"]) for reply in replies}
-        assert program.startswith("auto-"), header
+async def has_loads(gateway, count, least=0.0):
+    async def holds():
+        loads = await gateway.loads()
+        return len(loads) == count and min(loads.values()) >= least
+
+    await until(holds, f"the gateway has {count} loads of at least {least}")
 
 
-async def stage_programs_stay_put_and_losing_a_replica_moves_only_its_own():
-    async with fake_engine() as one, fake_engine() as other, fleet([one.url, other.url]) as (gateway, daemons):
-        homes, (first, second) = await populate(gateway, each=4), daemons
-        await check_programs_stay_put(gateway, daemons, homes)
-        await check_other_ids_stick_and_are_inferred(gateway)
-
-        one.control_status = 503
-        await until(lambda: gateway.has_replicas(1), "the gateway misses the engine")
-        assert await placement(gateway, homes) == dict.fromkeys(homes, second)
-        one.control_status = 200
-        await until(lambda: gateway.has_replicas(2), "the engine is back")
-        assert await placement(gateway, homes) == homes
-
-        daemons[second].process.kill()
-        await until(lambda: gateway.has_replicas(1), "the gateway misses the daemon")
-        assert await placement(gateway, homes) == dict.fromkeys(homes, first)
-
-        # A release goes to the replica that the program's last reply named.
-        release = {"program_id": "p0"}
-        assert (await gateway.post("/programs/release", json=release)).status_code == 404
-        assert (await daemons[first].call("POST", "/programs/release", release))["released"]
+async def has_reviewed(gateway, times):
+    """The daemons have read the gateway's loads that often from now."""
+    before = gateway.process.log.count("/loads")
+    await until(lambda: gateway.process.log.count("/loads") >= before + 2 * times, "the daemons have read the loads")
 
 
-async def stage_the_gateway_leaves_waiting_and_refusing_to_the_daemon():
-    async def held(name):
-        request = asyncio.create_task(turn(gateway, name, "x" * 20_000))
-        await until(lambda: daemon.is_in_state(name, "paused"), f"{name} is held")
-        return request
+async def moved(*daemons):
+    return sum([await daemon.metric("turns_total", outcome="moved") for daemon in daemons])
 
-    async with busy_stack("--max-held", 1) as (daemon, engine), run_gateway([daemon.base_url]) as gateway:
-        (await held("leaver")).cancel()
-        await until(lambda: daemon.is_in_state("leaver", "acting"), "the daemon hears that the client has left")
 
-        patient, body = await held("patient"), request_body(ROUTES[0], "x" * 20_000)
-        for _ in range(12):
-            check_refusal(await gateway.post(ROUTES[0], json=body), ROUTES[0], 429)
-        assert await daemon.metric("turns_total", outcome="unserved") == 1 + 12, "the gateway sent a request again"
-        await turn(gateway, "warm")
+async def has_stopped(process):
+    await until(lambda: not process.alive, "it has exited", 120)
+    assert process.popen.returncode == 0 and "Traceback" not in process.log
+
+
+# With engines that have no KV
+
+
+async def stage_an_overloaded_replica_sheds_what_it_must_and_takes_no_new_program():
+    port, flags = gateway_address()
+    async with (
+        busy_stack(*flags) as (full, engine),
+        fake_engine() as other,
+        run_daemon(other.url, *flags) as empty,
+        run_gateway([url_of(full)], port=port) as gateway,
+    ):
+        system = words(500)
+        warm = await warm_program(gateway, engine)
+        requests = await hold(gateway, full, [f"cold{number}" for number in range(6)], system)
+        await has_loads(gateway, 1, least=1)
+        await gateway.add(url_of(empty))
+        await until(lambda: moved(full), "a turn has moved")
+
+        # The gateway sends these after their system prompt, to the replica that has no room.
+        for route in ROUTES:
+            assert (await turn(gateway, f"new{route}", system + words(9), route)).headers[REPLICA] == url_of(empty)
+        assert await homes(gateway, warm) == warm
+
+        async def has_room():
+            return await full.metric("held_requests") <= 2
+
+        await until(has_room, "what is left fits")
+        await has_reviewed(gateway, 4)
+        shed = {name for name, request in requests.items() if request.done()}
+        assert len(shed) == 4 and not shed & (await full.programs()).keys()
         engine.finish.set()
-        await patient
+        first = {name: (await request).raise_for_status().headers[REPLICA] for name, request in requests.items()}
+        assert {name for name, home in first.items() if home == url_of(empty)} == shed
+        assert await homes(gateway, first) == first, "a program swung back"
+        assert not await full.metric("turns_total", outcome="unserved")
+        return f"{len(shed)} of {len(requests)} held turns moved"
+
+
+async def stage_when_all_are_overloaded_nobody_moves_and_a_stopping_replica_fails_nobody():
+    port, flags = gateway_address()
+    async with (
+        busy_stack(*flags, healthy=False) as (one, engine),
+        busy_stack(*flags) as (other, other_engine),
+        run_gateway([url_of(one)], port=port) as gateway,
+    ):
+        warm = await warm_program(gateway, engine)
+        requests = await hold(gateway, one, [f"cold{number}" for number in range(6)])
+        direct = await hold(other, other, [f"direct{number}" for number in range(6)])
+        stateful = await hold(gateway, one, ["stateful"], route="/v1/responses", previous_response_id="resp_1")
+
+        async def is_overloaded():
+            return await other.metric("load") > 1
+
+        await until(is_overloaded, "the other is overloaded too")
+        await gateway.add(url_of(other))
+        await has_loads(gateway, 2, least=1)
+        await has_reviewed(gateway, 4)
+        assert await homes(gateway, warm) == warm and not await moved(one, other)
+
+        assert (await other.call("POST", "/aginfer/abort_held"))["aborted"] == len(direct)
+        for request in direct.values():
+            check_refusal(await request, CHAT, 503)
+        other_engine.finish.set()
+
+        draining = asyncio.create_task(one.call("POST", "/aginfer/drain"))
+        for request in requests.values():
+            assert (await request).raise_for_status().headers[REPLICA] == url_of(other)
+        assert (await stateful["stateful"]).raise_for_status().headers[REPLICA] == url_of(one)
+        await until(lambda: gateway.has_replicas(1), "the gateway has noticed")
+        assert await homes(gateway, warm) == {"warm": url_of(other)} and not draining.done()
+        engine.finish.set()
+        await draining
+        await has_stopped(one.process)
+
+
+async def stage_the_gateway_hides_no_refusal_and_loses_no_key_silently():
+    flags = "--max-held", 1, *classes_flags(CLASSES)
+    async with busy_stack(*flags) as (daemon, _), run_gateway([url_of(daemon)]) as gateway:
+        await until(lambda: "gateway_unknown" in daemon.process.log, "the daemon asks for --gateway-url")
+        lost = await send(gateway, "a", headers={"x-api-key": "sk-alice"})
+        assert lost.status_code == 401 and "drops `x-api-key`" in lost.text
+
+        gateway.headers.update(bearer("anyone"))
+        (leaver,) = (await hold(gateway, daemon, ["leaver"])).values()
+        leaver.cancel()
+        await until(lambda: daemon.is_in_state("leaver", "acting"), "the daemon hears that the client has left")
+        (patient,) = (await hold(gateway, daemon, ["patient"])).values()
+        check_refusal(await send(gateway, "too many", words(3000)), CHAT, 429)
+        await daemon.call("POST", "/aginfer/abort_held")
+        aborted = await patient
+        assert aborted.status_code == 409 and "aborted" in aborted.text
+
+        async def names_tenants_by(header):
+            reloads = daemon.process.log.count("classes_reloaded")
+            flags[-1].write_text(f'key_header = "{header}"\n{CLASSES}')
+            await until(lambda: daemon.process.log.count("classes_reloaded") > reloads, "the file is read again")
+            return await send(gateway, header, headers={header: "sk-bob"})
+
+        lost = await names_tenants_by("x-tenant")
+        assert lost.status_code == 403 and "x-request-id-" in lost.text
+        assert (await names_tenants_by("x-request-id-tenant")).headers[CLASS] == "people"
+
+
+async def stage_a_replica_that_dies_fails_no_new_request_and_only_its_programs_move():
+    async with (
+        fake_engine() as one,
+        fake_engine() as other,
+        run_daemon(one.url, healthy=False) as doomed,
+        run_daemon(other.url) as survivor,
+        run_gateway([url_of(doomed), url_of(survivor)]) as gateway,
+    ):
+        names = [f"p{number}" for number in range(24)]
+        await has_loads(gateway, 2)
+        await asyncio.gather(*(turn(gateway, name, words(20)) for name in names))
+        before = await homes(gateway, names)
+        assert len(set(before.values())) == 2
+        doomed.process.kill()
+        assert await homes(gateway, names) == dict.fromkeys(names, url_of(survivor))
+        async with run_daemon(one.url, port=doomed.base_url.port):
+            await until(lambda: gateway.has_replicas(2), "it is back")
+            assert await homes(gateway, names) == dict.fromkeys(names, url_of(survivor)), "a program swung back"
+
+
+# With real engines
+
+
+class Replica:
+    """An engine and its daemon, either of which can be started again on its port."""
+
+    def __init__(self, stack, engine, flags):
+        self._stack, self._flags = stack, flags
+        self.engine, self.url = engine, f"http://127.0.0.1:{engine.daemon_port}"
+
+    async def start_daemon(self):
+        running = run_daemon(self.engine.url, *self._flags, port=self.engine.daemon_port, healthy=False)
+        self.daemon = await self._stack.enter_async_context(running)
+
+    def start_engine(self):
+        self.engine.process = self._stack.enter_context(
+            Process(self.engine.process.popen.args, AUDITS | SITE | NO_DISK)
+        )
+
+    async def is_ready(self):
+        await until(lambda: self.daemon.answers("/ready"), "the replica is ready", 300)
+
+
+class Agents:
+    """Their prompts are twice what a replica holds. They never retry, and accept only whole replies."""
+
+    COUNT, NEW_TOKENS = 24, 2
+
+    def __init__(self, gateway):
+        self._gateway, self._is_stopping = gateway, False
+        self.system = words(400)
+        self.visits = defaultdict(list)
+        """The replica of each turn, by program."""
+        self.begun = Counter()
+        """Streams that have had a keep-alive and no token, by replica."""
+        self.tasks = [asyncio.create_task(self._run(number)) for number in range(self.COUNT)]
+
+    async def _run(self, number):
+        name, text = f"agent{number}", self.system + words(1100)
+        while not self._is_stopping:
+            body = request_body(CHAT, text := text + words(1), self.NEW_TOKENS, stream=bool(number % 2))
+            async with self._gateway.stream("POST", CHAT, json=body, headers={KEY: name}) as reply:
+                assert reply.status_code == 200, await reply.aread()
+                last = await self._read_stream(reply) if body["stream"] else json.loads(await reply.aread())
+            assert last["choices"][0]["finish_reason"] == "length", last
+            self.visits[name].append(reply.headers[REPLICA])
+            await asyncio.sleep(0.3)
+
+    async def _read_stream(self, reply):
+        events = []
+        async for line in reply.aiter_lines():
+            if line.startswith("data: {"):
+                events.append(json.loads(line.removeprefix("data: ")))
+                assert "error" not in events[-1], line
+                waits = [event["created"] == 0 for event in events[-2:]]
+                self.begun[reply.headers[REPLICA]] += waits[-1] - (len(waits) > 1 and waits[0])
+        return next(event for event in reversed(events) if event["choices"])
+
+    async def until(self, condition, what):
+        def checked():
+            for task in self.tasks:
+                assert not task.done() or task.result()
+            return condition()
+
+        await until(checked, what, 90)
+
+    def programs_on(self, replica):
+        return sum(visits[-1] == replica.url for visits in self.visits.values())
+
+    async def wait_on(self, replica):
+        """Until it holds turns, among them a stream that has begun."""
+
+        async def holds():
+            return await replica.daemon.metric("held_requests") >= 2 and self.begun[replica.url]
+
+        await self.until(holds, "the replica holds begun streams")
+
+    async def stop(self):
+        self._is_stopping = True
+        await asyncio.gather(*self.tasks)
+
+
+async def check_keys_classes_and_ids(gateway):
+    assert (await send(gateway, "a", headers={"authorization": "Bearer wrong"})).status_code == 401
+    for route in ROUTES:
+        reply = await turn(gateway, "mine", words(9), route, ALICE)
+        assert (reply.headers[CLASS], reply.headers[PROGRAM]) == ("people", f"mine~{digest('sk-alice')[:12]}")
+        reply = await turn(gateway, "mine", words(9), route, ALICE | {CARRIED_CLASS: "batch"})
+        assert reply.headers[CLASS] == "batch" and "x-aginfer-notice" not in reply.headers
+    assert (await turn(gateway, "mine", headers=BOB, service_tier="flex")).headers[CLASS] == "batch"
+    assert CARRIED_CLASS in (await turn(gateway, "mine", headers=BOB | {CLASS: "batch"})).headers["x-aginfer-notice"]
+    for header in DROPPED_IDS:
+        replies = [await turn(gateway, None, words(9), headers={header: header}) for _ in range(4)]
+        assert len({reply.headers[REPLICA] for reply in replies}) == 1, header
+
+
+async def check_agents_with_no_id_stay(gateway):
+    async def agent(number):
+        text, replies = f"{number} {words(100)}", []
+        for _ in range(5):
+            replies.append(await turn(gateway, None, text := text + words(60), ROUTES[1]))
+        assert all(reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies[1:])
+        ((home, _),) = {(reply.headers[REPLICA], reply.headers[PROGRAM]) for reply in replies}
+        return home
+
+    assert len(set(await asyncio.gather(*map(agent, range(6))))) == 2
+
+
+async def check_a_new_replica_takes_its_share(gateway, agents, full, empty):
+    async def is_overloaded():
+        return len(agents.visits) == agents.COUNT and (await gateway.loads())[full.url] > 1.2
+
+    await agents.until(is_overloaded, "the first replica is overloaded")
+    load = (await gateway.loads())[full.url]
+    await gateway.add(empty.url)
+    await agents.until(lambda: moved(full.daemon), "a turn has moved")
+    assert (await turn(gateway, "newcomer", agents.system + words(9))).headers[REPLICA] == empty.url
+
+    async def is_settled():
+        loads = await gateway.loads()
+        return agents.programs_on(empty) >= agents.COUNT // 4 and (loads[full.url] <= 1 or loads[empty.url] >= 0.8)
+
+    await agents.until(is_settled, "the new replica has its share")
+    assert all(len(list(itertools.groupby(visits))) <= 2 for visits in agents.visits.values()), "one moved twice"
+    return f"a replica at a load of {load:.1f} gave up {agents.programs_on(empty)} of {agents.COUNT} programs"
+
+
+async def restart_daemon(replica):
+    replica.daemon.process.popen.terminate()
+    await has_stopped(replica.daemon.process)
+    await replica.start_daemon()
+
+
+async def restart_engine(replica):
+    replica.engine.process.popen.terminate()
+    await until(lambda: not replica.engine.process.alive, "the engine has exited", 60)
+    replica.start_engine()
+
+
+async def restart_both(replica):
+    """As a pod's hook does it."""
+    await replica.daemon.call("POST", "/aginfer/drain")
+    replica.engine.process.kill()
+    await has_stopped(replica.daemon.process)
+    replica.start_engine()
+    await replica.start_daemon()
 
 
 async def stage_real_engines():
-    if not os.environ.get("VERIFY_ALL_ENGINES"):
-        raise unittest.SkipTest("it starts two engines: set VERIFY_ALL_ENGINES=1")
+    only_with_all_engines()
+    port, flags = gateway_address()
+    flags += "--engine-api-key", ENGINE_KEY, "--target-wait-s", 1, "--keepalive-after-s", 0.5, *classes_flags(CLASSES)
+    async with contextlib.AsyncExitStack() as stack:
+        one, other = replicas = [
+            Replica(stack, stack.enter_context(own_engine("--api-key", ENGINE_KEY, env=NO_DISK)), flags) for _ in "12"
+        ]
+        for replica in replicas:
+            await replica.start_daemon()
+            await replica.is_ready()
+        async with run_gateway([one.url, other.url], port=port) as gateway:
+            gateway.headers.update(bearer(ENGINE_KEY))
+            await has_loads(gateway, 2)
+            await check_keys_classes_and_ids(gateway)
+            await check_agents_with_no_id_stay(gateway)
 
-    async def hits():
-        replies = {name: await turn(gateway, name, prompts[name], "/generate") for name in homes}
-        return {name for name, reply in replies.items() if reply.json()["meta_info"]["cached_tokens"] >= 128}
+        gateway = await stack.enter_async_context(run_gateway([one.url], port=port))
+        gateway.headers.update(bearer(ENGINE_KEY))
+        agents = Agents(gateway)
+        stack.callback(lambda: [task.cancel() for task in agents.tasks])
+        shed = await check_a_new_replica_takes_its_share(gateway, agents, one, other)
 
-    with own_engine(env=NO_DISK) as one, own_engine(env=NO_DISK) as other:
-        async with fleet([one.url, other.url], [one.daemon_port, other.daemon_port]) as (gateway, daemons):
-            homes, (_, survivor) = await populate(gateway, each=3), daemons
-            await check_programs_stay_put(gateway, daemons, homes)
-            prompts = {name: words(160) for name in homes}
-            assert not await hits() and await hits() == homes.keys()
-
-            one.process.kill()
-            await until(lambda: gateway.has_replicas(1), "the gateway misses the engine")
-            stayed = {name for name, home in homes.items() if home == survivor}
-            assert await hits() == stayed and await hits() == homes.keys()
-            return f"{len(homes) - len(stayed)} of {len(homes)} programs moved, and only they missed the cache"
+        # Each restart leaves every program on the replica that is restarted next.
+        for restart, replica in zip(
+            (restart_daemon, restart_daemon, restart_engine, restart_both), replicas * 2, strict=True
+        ):
+            await agents.wait_on(replica)
+            await restart(replica)
+            await replica.is_ready()
+            await has_loads(gateway, 2)
+        await agents.wait_on(one)
+        await gateway.remove(one.url)
+        await agents.until(lambda: not agents.programs_on(one), "the programs have left the replica that was removed")
+        await agents.stop()
+        return (
+            f"{shed}; {sum(map(len, agents.visits.values()))} turns through 4 restarts and a removal, and none failed"
+        )
 
 
 if __name__ == "__main__":

@@ -35,6 +35,7 @@ from aginfer.scheduler.settings import PolicySettings
 from aginfer.scheduler.tracker import Tracker
 from aginfer.settings import Settings
 from aginfer.status.dump import write_dump
+from aginfer.status.fleet import Replica
 from aginfer.status.health import Health
 from aginfer.status.logs import log_turn, logging_in_background
 from aginfer.status.metrics import Gauges, Metrics
@@ -113,11 +114,24 @@ class _Daemon:
 
         token, uploads = own_token(settings.token), self._proxy.uploads
         control = ControlRoutes(token, self._driver, self._reader, self._health, metrics, uploads, self._classes)
-        status = Status(self._loop, self._reader, self._sender, metrics)
+        status = Status(self._loop, self._reader, self._sender, metrics, lambda: self._reloader.fault)
         feed = Route("/aginfer/page", control.guard(Feed(self._loop, metrics, status, self._classes).serve))
         turns = TurnRoutes(self._loop, journal, usage, self._classes).routes(control.guard)
+        holding, gateway = self._proxy.holding, self._proxy.gateway
+        self._replica = Replica(
+            self._loop, self._health, holding, gateway, self._client, settings.gateway_url, self._stop
+        )
         config = uvicorn.Config(
-            App([*self._proxy.routes(), *control.routes(), *turns, feed, *page_routes()]),
+            App(
+                [
+                    *self._proxy.routes(),
+                    *self._replica.routes(control.guard),
+                    *control.routes(),
+                    *turns,
+                    feed,
+                    *page_routes(),
+                ]
+            ),
             http=ClientConnection,
             lifespan="off",
             ws="none",
@@ -149,7 +163,7 @@ class _Daemon:
         listener = listen(self._settings.host, self._settings.port)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALL_S * 1000)
         for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, self._stop, 0, self._settings.drain_s)
+            asyncio.get_running_loop().add_signal_handler(number, self._stop)
         _tune_memory()
         logs = logging_in_background(self._metrics.lost_log_lines.inc)
         with logs, self._spans, self._recorder or contextlib.nullcontext():
@@ -161,7 +175,12 @@ class _Daemon:
         async with self._client:
             reading = self._reader.run(self._loop, self._on_contact, partial(self._sender.count_failure, "state"))
             jobs = [reading, self._driver.run(), self._sender.run(), self._fuse(), log_summaries(self._queue)]
-            jobs += self._sampler.run(), self._reloader.run()
+            jobs += (
+                self._sampler.run(),
+                self._reloader.run(),
+                self._replica.follow_engine(),
+                self._replica.follow_fleet(),
+            )
             if os.environ.get("NOTIFY_SOCKET"):
                 from aginfer.status.systemd import notify_systemd
 
@@ -192,14 +211,21 @@ class _Daemon:
             return
         if (error := task.exception()) and not isinstance(error, DeploymentError):
             log.critical("background_task_crashed", exc_info=error)
-        self._stop(1, min(_FAULT_DRAIN_S, self._settings.drain_s))
+        self._stop(is_fault=True)
 
-    def _stop(self, status: int, drain_s: float) -> None:
-        if self._server.should_exit:
+    def _stop(self, *, is_fault: bool = False) -> None:
+        """It goes unready at once and, unless it is at fault, listens until the gateway has noticed."""
+        if self._stopping.is_set():
             return
+        drain_s = min(_FAULT_DRAIN_S, self._settings.drain_s) if is_fault else self._settings.drain_s
         log.info("daemon_stopping", drain_s=drain_s)
-        self._status = status
+        self._status = int(is_fault)
         self._stopping.set()
         self._proxy.holding.drain()
         self._server.config.timeout_graceful_shutdown = drain_s  # type: ignore[assignment]
+        self._server.should_exit = is_fault
+        self._closing = asyncio.create_task(self._close())
+
+    async def _close(self) -> None:
+        await self._proxy.gateway.until_it_has_noticed()
         self._server.should_exit = True

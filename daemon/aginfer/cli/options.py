@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from aginfer.cli.launch.engine import DEFAULT_MODEL
-from aginfer.option_types import TARGET_WAIT, FiniteRange, Folders, Limit, secret
+from aginfer.option_types import TARGET_WAIT, FiniteRange, Folders, Limit, http_url, secret
 from aginfer.protocol import CODECS, DEFAULT_THRESHOLDS, EXIT_CONFIG, SUPPORT_LEVELS
 from aginfer.scheduler.settings import DEFAULT_TARGET_WAIT_S
 
@@ -45,6 +45,13 @@ def _together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     return apply
 
 
+def _drain_s(context: click.Context, _: click.Parameter, given: float | None) -> float:
+    """Behind a gateway, other replicas serve meanwhile, so there is no hurry."""
+    if given is not None:
+        return given
+    return 300.0 if context.params.get("gateway_url") else 20.0
+
+
 PORT = click.IntRange(1, 65535)
 _COUNT = click.IntRange(min=1)
 _AMOUNT = FiniteRange(min=0)
@@ -73,7 +80,21 @@ daemon_options = _together(
     option("--record", _FILE, None, "Append a trace of the traffic, without its text, to this file."),
     option("--classes", _FILE, None, "A TOML file of traffic classes and their keys. It is reread when it changes."),
     option("--keepalive-after-s", _AMOUNT, 45.0, "A stream that waits this long gets keep-alives. 0 turns them off."),
-    option("--drain-s", _AMOUNT, 20.0, "On SIGTERM, how long replies in flight may go on."),
+    option(
+        "--gateway-url",
+        http_url,
+        None,
+        "SGLang's gateway, if it is in front. Programs are then handed to replicas that have more room.",
+        metavar="URL",
+        is_eager=True,
+    ),
+    option(
+        "--drain-s",
+        _AMOUNT,
+        None,
+        "On SIGTERM, how long replies in flight may go on.  [default: 20, or 300 with --gateway-url]",
+        callback=_drain_s,
+    ),
     option("--max-programs", _COUNT, 10000, "Past this, the longest-idle program of the key with the most is ended."),
     option("--max-held", _COUNT, 4096, "Past this many held requests, a cold one gets 429."),
     option("--max-held-mib", _COUNT, 2048, "The same, for the size of their bodies."),

@@ -26,6 +26,7 @@ from aginfer.control_token import chosen_token, own_token
 from aginfer.errors import DeploymentError
 from aginfer.option_types import http_url, secret
 from aginfer.protocol import EXIT_CONFIG, TOKEN_VARIABLE
+from aginfer.proxy.gateway import NOTICE_LIMIT_S
 from aginfer.settings import Settings
 from aginfer.status.logs import configure_logging
 
@@ -92,7 +93,8 @@ def serve(engine_port: int, **options: Any) -> None:
     variables = {variable(name): str(value) for name, value in daemon_settings.items() if value is not None}
     engine_child = Child("engine", command, env | {TOKEN_VARIABLE: token}, f"{engine_url}/ready", _ENGINE_GRACE_S)
     daemon_command = [sys.executable, "-m", "aginfer", "daemon"]
-    daemon_child = Child("daemon", daemon_command, os.environ | variables, f"{url}/health", settings.drain_s + 3)
+    daemon_grace_s = NOTICE_LIMIT_S + settings.drain_s + 3
+    daemon_child = Child("daemon", daemon_command, os.environ | variables, f"{url}/health", daemon_grace_s)
     sys.exit(asyncio.run(supervise(engine_child, daemon_child, url, partial(summary, url, token, is_token_chosen))))
 
 

@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from aginfer.classes_file import Classes
 from aginfer.errors import DeploymentError
 from aginfer.origins import AUTHORITY, ORIGIN, address_of, host_in, is_local, is_local_origin
+from aginfer.proxy.gateway import CARRIED_PREFIX
 from aginfer.proxy.headers import Headers
 from aginfer.proxy.isolation import Isolation
 from aginfer.scheduler.programs import TrafficClass
@@ -57,12 +58,21 @@ class Callers:
             if listed := self._classes.by_key.get(digest):
                 return self._tenant(digest, listed)
         if not is_trusted:
-            detail = "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-            raise HTTPException(401, detail, {"www-authenticate": "Bearer"})
+            raise _unauthorized("the API key is missing or wrong.")
         if named:
             return self._tenant(digests[0], None)
         isolation = Isolation() if self._classes.has_tenants else None
         return Caller(digests[0][:DIGEST_DIGITS] if digests else NO_KEY, None, isolation)
+
+    def check_key_was_carried(self, caller: Caller, headers: Mapping[str, str]) -> None:
+        """For a request from the gateway. A tenant whose key was dropped would get the class and KV of strangers."""
+        if caller.is_tenant:
+            return
+        if (name := self._classes.key_header) and not name.startswith(CARRIED_PREFIX):
+            remedy = f"In the classes file, give `key_header` a name that starts with `{CARRIED_PREFIX}`."
+            raise HTTPException(403, f"the gateway drops the header `{name}`, which names the tenant. {remedy}")
+        if self._classes.by_key and "authorization" not in headers:
+            raise _unauthorized("the gateway drops `x-api-key`. A caller with no key may send any text as one.")
 
     def _tenant(self, digest: str, listed: TrafficClass | None) -> Caller:
         kv_group = self._classes.kv_groups.get((listed or self._default).name)
@@ -99,6 +109,10 @@ class Callers:
             return True
         scheme, _, key = authorization.partition(" ")
         return scheme.lower() == "bearer" and hmac.compare_digest(key.encode("latin-1"), self._engine_key)
+
+
+def _unauthorized(cause: str) -> HTTPException:
+    return HTTPException(401, f"{cause} Send it as `Authorization: Bearer KEY`.", {"www-authenticate": "Bearer"})
 
 
 def _key_digests(headers: Mapping[str, str]) -> list[str]:

@@ -15,7 +15,7 @@ from aginfer.protocol import PROGRAM_HEADER
 from aginfer.proxy.callers import ANONYMOUS, DIGEST_DIGITS, NO_KEY, Caller
 from aginfer.proxy.fingerprint import Fingerprint, history_bytes, namespace_of, preamble_bytes
 from aginfer.proxy.reply import Reply
-from aginfer.proxy.request import Options, RequestFields, read_fields, read_scalar, read_turn
+from aginfer.proxy.request import Options, RequestFields, is_given, read_fields, read_scalar, read_turn
 from aginfer.scheduler.programs import Program
 
 MAX_ID_BYTES = 256
@@ -221,6 +221,9 @@ class Call:
     is_final: bool
     prompt: Fingerprint
     options: Options
+    is_named: bool
+    is_stateful: bool
+    """It continues a response or a session that the engine has stored."""
 
     def counted_once(self, reply: Reply | None) -> Reply | None:
         """/generate counts the prompt again for each sample, though they all share its KV."""
@@ -258,7 +261,10 @@ class Directory:
         if previous and (program := self._programs.get(program_id)) and isinstance(program.prompt, Fingerprint):
             fingerprint = program.prompt.extended(prompt[len(preamble) :], fingerprint)
         parent_id = identity.parent and self.named(identity.parent, identity)
-        return Call(program_id, parent_id, identity.key_digest, identity.is_final, fingerprint, options)
+        is_named, is_stateful = bool(identity.name), bool(previous) or is_given(fields.session_params)
+        return Call(
+            program_id, parent_id, identity.key_digest, identity.is_final, fingerprint, options, is_named, is_stateful
+        )
 
     def named(self, name: str, identity: Identity) -> str:
         """A name belongs to the first API key that uses it. Under any other key it is another program."""

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import sys
 import time
-from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
@@ -19,8 +18,10 @@ from aginfer.classes_file import PUBLIC_KV_GROUP, Classes
 from aginfer.protocol import CACHE_SALT_HEADER, PROGRAM_HEADER
 from aginfer.proxy.callers import ANONYMOUS, Caller, Callers, Origins
 from aginfer.proxy.downstream import Downstream
-from aginfer.proxy.errors import ABORTED, HANDED_BACK, RETRY_SOON, SHUTTING_DOWN, failure_of, json_response
+from aginfer.proxy.errors import HANDED_BACK, RETRY_SOON, failure_of, json_response
+from aginfer.proxy.gateway import CARRIED_CLASS_HEADER, CLASS_NOTICE, Gateway
 from aginfer.proxy.headers import CLASS_HEADER, cross_origin
+from aginfer.proxy.holding import Holding, Ticket
 from aginfer.proxy.isolation import new_response_id
 from aginfer.proxy.journal import Entry, Journal
 from aginfer.proxy.naming import Call, Directory, identify
@@ -29,7 +30,7 @@ from aginfer.proxy.relay import Progress, Relay, until_disconnect
 from aginfer.proxy.reply import Reply
 from aginfer.proxy.request import RANK_HEADER, plain_body, read_fields, read_flat, read_members, written_body
 from aginfer.proxy.server import Uploads
-from aginfer.scheduler.loop import ControlLoop, Verdict
+from aginfer.scheduler.loop import ControlLoop
 from aginfer.scheduler.programs import Terms, TrafficClass, Turn
 from aginfer.scheduler.tracker import TooManyPrograms
 from aginfer.settings import Settings
@@ -52,7 +53,6 @@ _STATELESS = {
     **dict.fromkeys(("/parse_function_call", "/separate_reasoning"), _POST),
 }
 _RELEASING = dict.fromkeys(("/programs/release", "/close_session"), _POST)
-_DISMISSALS = {"draining": SHUTTING_DOWN, "aborted": ABORTED}
 
 
 class TurnMeter(Protocol):
@@ -145,6 +145,7 @@ class Proxy:
         self._origins = Origins(settings.allow_origins, settings.host)
         self.uploads = Uploads(settings.max_upload_mib << 20, settings.upload_timeout_s)
         self.holding = Holding(loop, settings.max_held, settings.max_held_mib << 20)
+        self.gateway = Gateway()
         self.set_classes(Classes())
 
     def set_classes(self, classes: Classes) -> None:
@@ -199,19 +200,32 @@ class Proxy:
     async def _schedule(self, entry: Entry, exchange: _Exchange) -> None:
         request, caller, client, progress = exchange.request, exchange.caller, exchange.client, exchange.progress
         call = self._read_call(exchange)
-        traffic_class = self._callers.class_of(caller, request.headers.get(CLASS_HEADER), call.options.service_tier)
+        if is_from_gateway := self.gateway.has_sent(request.headers):
+            self._callers.check_key_was_carried(caller, request.headers)
+        asked_class = request.headers.get(CLASS_HEADER) or request.headers.get(CARRIED_CLASS_HEADER)
+        traffic_class = self._callers.class_of(caller, asked_class, call.options.service_tier)
+        may_have_lost_class = is_from_gateway and len(self.classes) > 1 and not asked_class
+        notice = CLASS_NOTICE if may_have_lost_class else {}
+        ticket = Ticket(
+            client=client,
+            size_bytes=len(exchange.body),
+            is_from_gateway=is_from_gateway,
+            is_named=call.is_named,
+            is_stateful=call.is_stateful,
+        )
         entry.program_id, entry.class_name = call.program_id, traffic_class.name
         turn = entry.turn = self._arrive(call, Terms(traffic_class, caller.key_digest, call.options.priority))
         progress.on_first_token = functools.partial(self._first_token, turn)
         if call.options.is_streamed and (after_s := self._settings.keepalive_after_s):
-            client.keep_alive(after_s, _turn_headers(turn, after_s), call.options.model, self.holding.is_open)
+            may_begin = functools.partial(self.holding.may_begin, ticket)
+            client.keep_alive(after_s, _turn_headers(turn, after_s) | notice, call.options.model, may_begin)
         if call.options.is_streamed:
             self._metrics.count_stream(turn)
         try:
-            if not (verdict := self.holding.submit(turn)).done():
+            if not self.holding.submit(turn, ticket):
                 with exchange.announcing(), client.waiting():
-                    await self.holding.hold(turn, verdict, len(exchange.body), client)
-            progress.added = _turn_headers(turn, time.monotonic() - turn.arrived_at)
+                    await self.holding.hold(turn, ticket)
+            progress.added = _turn_headers(turn, time.monotonic() - turn.arrived_at) | notice
             progress.to_engine[PROGRAM_HEADER] = turn.context.id
             client.own_headers |= progress.added
             if turn.dp_rank is not None and call.options.dp_rank is None:
@@ -263,7 +277,7 @@ class Proxy:
         if is_unused and status in range(400, 500):
             if not program.tokens:
                 self._loop.end_program(program.id)
-        elif call.is_final and status is not None:
+        elif (call.is_final and status is not None) or failure == HANDED_BACK:
             self._loop.end_program(program.id)
 
     def _report(self, turn: Turn, reply: Reply | None, failure: str | None, status: int | None) -> None:
@@ -326,53 +340,3 @@ def _turn_headers(turn: Turn, waited_s: float) -> dict[str, str]:
         CLASS_HEADER: turn.terms.traffic_class.name,
         "x-aginfer-wait-ms": str(round(waited_s * 1000)),
     }
-
-
-class Holding:
-    """Holds turns at the gate, within limits."""
-
-    def __init__(self, loop: ControlLoop, max_turns: int, max_bytes: int) -> None:
-        self._loop = loop
-        self._max_turns = max_turns
-        self._max_bytes = max_bytes
-        self._size_bytes = 0
-        self._by_class: Counter[str] = Counter()
-        """By name, so that a count outlasts a reload."""
-        self._clients: dict[Turn, Downstream] = {}
-        self._is_draining = False
-
-    def is_open(self) -> bool:
-        return not self._is_draining
-
-    def submit(self, turn: Turn) -> asyncio.Future[Verdict]:
-        """It is done at once unless the turn is held."""
-        verdict: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
-        # A client that leaves cancels it a moment before its handler closes the accounts.
-        self._loop.submit(turn, lambda word: None if verdict.cancelled() else verdict.set_result(word))
-        return verdict
-
-    async def hold(self, turn: Turn, verdict: asyncio.Future[Verdict], size_bytes: int, client: Downstream) -> None:
-        """Returns once the turn is admitted, or raises its refusal."""
-        name, max_held = turn.terms.traffic_class.name, turn.terms.traffic_class.max_held
-        if len(self._loop.tracker.held) > self._max_turns or self._size_bytes + size_bytes > self._max_bytes:
-            raise HTTPException(429, "too many requests are waiting for the cache", RETRY_SOON)
-        if max_held is not None and self._by_class[name] >= max_held:
-            raise HTTPException(429, f"too many requests of the class `{name}` are waiting", RETRY_SOON)
-        self._size_bytes += size_bytes
-        self._by_class[name] += 1
-        self._clients[turn] = client
-        try:
-            word = "draining" if self._is_draining else await verdict
-        finally:
-            self._size_bytes -= size_bytes
-            self._by_class[name] -= 1
-            del self._clients[turn]
-        if word != "admitted":
-            raise HTTPException(503, _DISMISSALS[word], RETRY_SOON)
-
-    def drain(self) -> None:
-        """Clients retry a 503, but not an error within a stream. So a turn whose stream has begun is served."""
-        self._is_draining = True
-        begun = {turn for turn, client in self._clients.items() if client.is_standing_in}
-        self._loop.let_in(begun.__contains__)
-        self._loop.dismiss_held("draining")

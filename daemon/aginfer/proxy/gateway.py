@@ -1,0 +1,38 @@
+"""What follows from SGLang's gateway being in front: it retries a 503 on another replica, and drops most headers."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+
+from aginfer.proxy.headers import CLASS_HEADER
+
+CARRIED_PREFIX = "x-request-id-"
+"""The gateway passes on any header whose name starts so."""
+CARRIED_CLASS_HEADER = CARRIED_PREFIX + CLASS_HEADER.removeprefix("x-")
+CLASS_NOTICE = {"x-aginfer-notice": f"the gateway drops {CLASS_HEADER}: send {CARRIED_CLASS_HEADER} in its place"}
+NOTICE_LIMIT_S = 10.0
+"""The longest that a stopping daemon waits for the gateway to notice."""
+_SILENCE_S = 2.5
+"""The gateway asks a replica for its load every second, for as long as it sends requests there."""
+
+
+class Gateway:
+    def __init__(self) -> None:
+        self._asked_at: float | None = None
+
+    @property
+    def is_present(self) -> bool:
+        return self._asked_at is not None
+
+    def on_asked_for_load(self) -> None:
+        self._asked_at = time.monotonic()
+
+    def has_sent(self, headers: Mapping[str, str]) -> bool:
+        """It adds no header of its own, but it drops the `User-Agent` that every client sends."""
+        return self.is_present and "user-agent" not in headers
+
+    async def until_it_has_noticed(self) -> None:
+        """Returns when it has stopped sending requests here, and at once if there is no gateway."""
+        deadline = time.monotonic() + NOTICE_LIMIT_S
+        while self._asked_at and (left_s := min(self._asked_at + _SILENCE_S, deadline) - time.monotonic()) > 0:
+            await asyncio.sleep(left_s)

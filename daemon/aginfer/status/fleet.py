@@ -1,0 +1,144 @@
+"""A replica's dealings with the gateway: whether it is ready, its own load, and the loads of the others."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Annotated
+
+import httpx
+import msgspec
+import structlog
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from aginfer.proxy.errors import json_response
+from aginfer.proxy.gateway import Gateway
+from aginfer.proxy.holding import Holding
+from aginfer.scheduler.loop import ControlLoop
+from aginfer.scheduler.placement import REVIEW_INTERVAL_S, Report
+from aginfer.scheduler.settings import READ_INTERVAL_S
+from aginfer.status.health import Health
+from aginfer.status.routes import Handler
+
+log = structlog.get_logger()
+
+_LEAVING = Report(load=1000.0)
+"""So that nothing more is sent here while the gateway has yet to notice."""
+_TIMEOUT_S = 2 * REVIEW_INTERVAL_S
+
+
+class _Load(msgspec.Struct):
+    """The fields of SGLang's `/v1/loads` that the gateway goes by. Its own `/loads` has them for all replicas."""
+
+    utilization: float
+    dp_rank: int = 0
+    num_running_reqs: int = 0
+    num_waiting_reqs: int = 0
+    num_waiting_uncached_tokens: int = 0
+    token_usage: float = 0.0
+
+    @classmethod
+    def of(cls, report: Report) -> "_Load":
+        # The gateway wants a share u that is under 1, and weighs it as u / (1 - u).
+        return cls(report.load, 0, report.running, report.held, report.queued_tokens, report.load / (1 + report.load))
+
+
+class _Loads(msgspec.Struct):
+    loads: list[_Load]
+
+
+class _Model(msgspec.Struct):
+    id: str
+
+
+class _Models(msgspec.Struct):
+    data: Annotated[list[_Model], msgspec.Meta(min_length=1)]
+
+
+class Replica:
+    def __init__(
+        self,
+        loop: ControlLoop,
+        health: Health,
+        holding: Holding,
+        gateway: Gateway,
+        engine: httpx.AsyncClient,
+        gateway_url: str | None,
+        stop: Callable[[], None],
+    ) -> None:
+        self._loop = loop
+        self._health = health
+        self._holding = holding
+        self._gateway = gateway
+        self._engine = engine
+        self._gateway_url = gateway_url
+        self._stop = stop
+        self._trouble: str | None = None
+
+    def routes(self, guard: Callable[[Handler], Handler]) -> list[Route]:
+        return [
+            Route("/ready", self._ready),
+            Route("/v1/loads", self._loads),
+            Route("/aginfer/drain", guard(self._drain), methods=["POST"]),
+            *([Route("/server_info", self._server_info)] if self._gateway_url else []),
+        ]
+
+    async def follow_engine(self) -> None:
+        """An engine that is stopping exits whenever it idles, so its line is better served by the other replicas."""
+        while True:
+            await asyncio.sleep(READ_INTERVAL_S)
+            if self._gateway.is_present and self._holding.engine_is_stopping:
+                self._holding.empty()
+
+    async def follow_fleet(self) -> None:
+        if self._gateway_url is None:
+            while not self._gateway.is_present:
+                await asyncio.sleep(REVIEW_INTERVAL_S)
+            log.warning("gateway_unknown", hint="a gateway is in front. Give --gateway-url, or no load can be shed")
+            await asyncio.Event().wait()
+        async with httpx.AsyncClient(base_url=self._gateway_url or "", timeout=_TIMEOUT_S, trust_env=False) as client:
+            while True:
+                await asyncio.sleep(REVIEW_INTERVAL_S)
+                self._holding.placement.review(await self._read_loads(client))
+
+    async def _read_loads(self, client: httpx.AsyncClient) -> list[float]:
+        """With none, nobody is moved."""
+        try:
+            reply = (await client.get("/loads")).raise_for_status()
+            loads = msgspec.json.decode(reply.content, type=_Loads).loads
+        # Under uvloop, httpx raises errors that are not its own, and no fault of the gateway's may end the daemon.
+        except Exception as error:
+            trouble = type(error).__name__
+            if trouble != self._trouble:
+                log.warning("gateway_loads_unavailable", cause=trouble, hint="check --gateway-url")
+            self._trouble = trouble
+            return []
+        self._trouble = None
+        return [load.utilization for load in loads]
+
+    async def _ready(self, _: Request) -> Response:
+        is_ready = self._health.engine_ready and not self._holding.is_draining
+        return json_response({"ready": is_ready}, 200 if is_ready else 503)
+
+    async def _loads(self, _: Request) -> Response:
+        self._gateway.on_asked_for_load()
+        is_leaving = self._holding.is_draining or self._holding.engine_is_stopping or self._loop.view is None
+        report = _LEAVING if is_leaving else self._holding.placement.report()
+        return json_response(_Loads([_Load.of(report)] if report else []))
+
+    async def _server_info(self, _: Request) -> Response:
+        """The gateway must learn the model's name, and has no key to ask /v1/models with."""
+        try:
+            reply = (await self._engine.get("/v1/models", timeout=_TIMEOUT_S)).raise_for_status()
+            return json_response({"served_model_name": msgspec.json.decode(reply.content, type=_Models).data[0].id})
+        except (httpx.HTTPError, msgspec.DecodeError):
+            raise HTTPException(503, "the engine has not named its model") from None
+
+    async def _drain(self, _: Request) -> Response:
+        """It is SIGTERM, with an answer once the engine is no longer needed."""
+        self._stop()
+        await self._gateway.until_it_has_noticed()
+        while self._loop.tracker.in_engine:
+            await asyncio.sleep(READ_INTERVAL_S)
+        return json_response({"drained": True})
