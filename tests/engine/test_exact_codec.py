@@ -1,6 +1,8 @@
 """The exact codec. With a GPU the kernels run on it. Otherwise test_codec.py runs them in Triton's interpreter."""
 
 import os
+import runpy
+from pathlib import Path
 
 import pytest
 
@@ -160,3 +162,13 @@ def test_the_kernels_pass_their_trial_through_a_small_buffer_and_a_wrong_one_doe
     monkeypatch.setattr(ExactKernels, "decode", lambda self, layers, *slots: decode(self, range(1), *slots))
     with pytest.raises(ValueError, match="came back changed"):
         trial.round_trip(layout, device)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(IS_INTERPRETED, reason="the interpreter compiles nothing")
+def test_they_compile_for_a_gpu_with_wide_accesses_and_no_spills():
+    readings = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/kv_kernels.py"))["readings"]
+    encode, decode = readings(ExactLayout(64, 28, (512, 512), 2), 90)
+    assert encode.spilled_bytes == decode.spilled_bytes == 0 and decode.registers <= 80
+    # A thread moves 64 numbers, as 128 bytes plain or 96 coded.
+    assert (decode.wide_loads, decode.wide_stores, encode.wide_stores) == (6, 8, 6)

@@ -14,11 +14,11 @@ from safetensors.numpy import load_file, save_file
 from aginfer.protocol import CODEC_BITS
 from harness.clients import PROBED, Client, tokens
 from harness.daemons import stack
-from harness.engines import A_CORE_A_RANK, HBM_TOKENS, NO_DISK, own_engine
+from harness.engines import A_CORE_A_RANK, HBM_TOKENS, NO_DISK, SITE, own_engine
 from harness.models import TOKENIZER, random_model
-from harness.processes import scratch
+from harness.processes import AGINFER, Process, free_port, scratch
 from harness.round_trip import DOWN, DROP, TO_DISK, Pair, check_accounts, through_disk, through_dram
-from harness.stages import main
+from harness.stages import main, until
 
 __test__ = bool(os.environ.get("VERIFY_ALL_ENGINES"))
 FP8, BF16, TWO_RANKS = ("--kv-cache-dtype", "fp8_e4m3"), ("--dtype", "bfloat16"), ("--tp-size", 2)
@@ -99,6 +99,15 @@ async def stage_the_default_stays_plain_on_all_ranks_if_the_kernels_fail_their_t
             support = (await engine.state())["support"]
             assert support["level"] == "managed" and "stored plain, since its kernels failed" in support["reason"]
             await check_exact(engine, PROMPT[:99], [DOWN])
+
+
+async def stage_a_typed_codec_that_fails_its_trial_stops_the_start():
+    only_if_slow()
+    command = [*AGINFER, "engine", "--device", "cpu", "--model", spiky_model(), "--port", free_port()]
+    env = SITE | WITH_KERNELS | NO_DISK | {"VERIFY_NO_INTERPRETER": "0"}
+    with Process([*command, "--kv-codec", "exact", "--", *BF16], env) as process:
+        await until(lambda: not process.alive, "the engine has stopped", 200)
+        assert process.popen.returncode and "there can be no codec, since its kernels failed" in process.log
 
 
 async def stage_the_real_kernels_serve_a_real_engine():
