@@ -83,7 +83,7 @@ def test_overflow_is_read_only_after_that_pages_write_has_landed(monkeypatch):
 
 
 def test_an_indexer_takes_its_part_of_the_saving():
-    pool = DSATokenToKVPool(TOKENS, PAGE, 512, torch.bfloat16, 64, 4, "cpu", 128, False, 576)
+    pool = DSATokenToKVPool(TOKENS, PAGE, 512, torch.bfloat16, 64, 4, "cpu", 128, False, 576, index_buf_size=TOKENS)
     source, latent_bytes, indexer_bytes = Source.of("exact", [pool], PAGE), 2 * 576, 132
     coded_bytes = source.gain * (latent_bytes / source.layout.gain + indexer_bytes)
     assert source.gain > 1.26 and coded_bytes == pytest.approx(latent_bytes + indexer_bytes, rel=0.005)
