@@ -8,7 +8,7 @@ pytest.importorskip("sglang")
 from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool, MHATokenToKVPool  # noqa: E402
 from sglang.srt.mem_cache.pool_host import base, common  # noqa: E402
 
-from aginfer_sglang.adapter.coded_pool import CodedHostPool, Source  # noqa: E402
+from aginfer_sglang.adapter.capacity.coded_pool import CodedHostPool, Source  # noqa: E402
 from aginfer_sglang.codec.layout import Uncodable  # noqa: E402
 
 PAGE, TOKENS = 64, 256

@@ -38,6 +38,7 @@ _CODABLE_WITH: dict[str, tuple[object, ...]] = {
     "disaggregation_mode": ("null",),
     "disaggregation_decode_retraction_backup": (None, "cpu_tensor"),
 }
+_OVERFLOWED = "aginfer: a page overflowed the exact codec, so its tokens are computed again (misses so far: %d)"
 
 _log = logging.getLogger(__name__)
 
@@ -142,7 +143,7 @@ class Coding:
             if overflowed:
                 self._overflows += 1
                 if self._overflows.bit_count() == 1:
-                    _log.warning("aginfer: a page overflowed the exact codec, so %d loads missed", self._overflows)
+                    _log.warning(_OVERFLOWED, self._overflows)
                 return None
         return stock(controller, host_indices, *args, **kwargs)
 

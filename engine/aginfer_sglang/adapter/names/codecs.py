@@ -9,7 +9,7 @@ NAMES = {
     f"{_CACHE}.device_pool_info:DevicePoolInfo": "buffer_info pool_name",
     f"{_CACHE}.device_pool_info:KVBufferLayout": "NHD",
     f"{_CACHE}.device_pool_info:KVBuffers": "k layout v",
-    f"{_CACHE}.device_pool_info:MHABufferInfo": "buffers device head_dim head_num page_envelope scales v_head_dim",
+    f"{_CACHE}.device_pool_info:MHABufferInfo": "buffers device head_dim head_num scales v_head_dim",
     f"{_CACHE}.device_pool_info:MLABufferInfo": "buffers device kv_cache_dim packed_fp8 scales",
     f"{_CACHE}.hicache_storage:PoolName": "KV",
     f"{_CACHE}.hicache_storage:PoolTransfer": "host_indices indices_from_pool name",
