@@ -1,7 +1,7 @@
 import pytest
 
 from aginfer.protocol import PAUSE_TTL_S, Hint, Mark
-from aginfer.rules import DecodePacer, DiskPace, HintBook
+from aginfer.rules import DecodePacer, DiskPace, HintBook, next_prefill
 
 
 def test_a_pause_mark_expires_and_leaves_the_hint():
@@ -33,8 +33,23 @@ def test_a_prefill_waits_for_a_copy_but_not_for_long():
     assert decode_steps([10] * 50, is_copying=True) == 1 + 8
 
 
+def test_a_prefill_waits_for_its_loads_however_long_they_take():
+    pacer = DecodePacer()
+    assert all(pacer.defers(10, is_copying=False, is_loading=True) for _ in range(1000))
+    assert not pacer.defers(10, is_copying=False) and not pacer.defers(0, is_copying=False, is_loading=True)
+
+
 def test_nothing_waits_for_an_empty_batch():
     assert decode_steps([0], left_some_out=True, is_copying=True) == 0
+
+
+@pytest.mark.parametrize(
+    ("room_tokens", "chunk_tokens", "loaded"),
+    [(99, 99, ""), (399, 99, "a"), (500, 99, "abc"), (500, 20, "ab"), (500, 0, "")],
+)
+def test_only_the_next_prefill_is_loaded_ahead_and_nobody_is_passed_over(room_tokens, chunk_tokens, loaded):
+    queue = [("a", 100, 10), ("b", 300, 50), ("c", 100, 10)]
+    assert "".join(next_prefill(queue, room_tokens, chunk_tokens)) == loaded
 
 
 def measured(*transfers):

@@ -1,7 +1,8 @@
 """The rules that the plugin follows between orders. They stand here so that the simulator runs the same lines."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, TypeVar
 
 from aginfer.protocol import PAUSE_TTL_S, Hint, Mark
 
@@ -11,11 +12,12 @@ UNLIMITED = "unlimited"
 """In place of a number, it lifts the limit on a disk's wear."""
 
 _ROOMY_HBM_SHARE = 0.5
-_ROOMY_DISK_RATIO = 2
 _GATHER_STEPS = 32
 _GATHER_SHARE = 0.85
 """Of the batch, what is left when gathering ends. Loads take room in both tiers, so larger ones push others out."""
 _COPY_STEPS = 8
+
+T = TypeVar("T")
 
 
 class Priority(NamedTuple):
@@ -94,9 +96,18 @@ def writes_behind(free_hbm_tokens: int, hbm_tokens: int) -> bool:
     return free_hbm_tokens <= _ROOMY_HBM_SHARE * hbm_tokens
 
 
-def is_disk_tight(disk_tokens: int, memory_tokens: int) -> bool:
-    """A roomier one keeps the pages of those who have come back, which spares writing them again."""
-    return disk_tokens < _ROOMY_DISK_RATIO * memory_tokens
+def next_prefill(queue: Iterable[tuple[T, int, int]], room_tokens: int, chunk_tokens: int) -> Iterator[T]:
+    """The requests whose KV is loaded from DRAM now, beside decoding: those that the next prefill has room for.
+
+    Each comes with the tokens of HBM that it would take, and those that it would compute. A prefill waits for these
+    loads, so no others start, and it cannot be put off for long.
+    """
+    for request, hbm_tokens, new_tokens in queue:
+        if hbm_tokens > room_tokens or chunk_tokens <= 0:
+            return
+        room_tokens -= hbm_tokens
+        chunk_tokens -= new_tokens
+        yield request
 
 
 class DecodePacer:
@@ -113,7 +124,7 @@ class DecodePacer:
         self._steps_since_prefill = self._steps_behind_copies = 0
         self._gathers = left_some_out
 
-    def defers(self, decoding: int, *, is_copying: bool) -> bool:
+    def defers(self, decoding: int, *, is_copying: bool, is_loading: bool = False) -> bool:
         """Asked once a step, with the number of requests that could decode in it."""
         if not decoding:
             return False
@@ -124,6 +135,9 @@ class DecodePacer:
             return True
         # A prefill has a fixed cost. When HBM is the limit, room for several is let free up and they share it.
         if self._gathers and self._steps_since_prefill <= _GATHER_STEPS and decoding > self._gather_until:
+            return True
+        # Begun now, the prefill would hold the GPU for as long as its load takes.
+        if is_loading:
             return True
         # A copy to DRAM locks the KV that the prefill would evict.
         self._steps_behind_copies += is_copying

@@ -161,16 +161,22 @@ def test_what_has_left_memory_is_read_from_a_disk_that_still_has_it(disk_tokens,
     assert again.first_token_s - again.sent_s == pytest.approx(cached_tokens * 1e-3, abs=0.1)
 
 
-@pytest.mark.parametrize(("disk_tokens", "first_to_go"), [(7 * SIZE, "b"), (8 * SIZE, "a")])
-def test_only_a_tight_disk_gives_up_the_pages_of_a_program_that_has_come_back(disk_tokens, first_to_go):
-    engine = Rig(Hardware(hbm_tokens=2 * SIZE, dram_tokens=2 * SIZE, disk_tokens=disk_tokens)).engine
-    tips = {}
-    for name in "ab":
-        tips[name] = engine.cache.tree.insert(BlockPrompt((range(ord(name), ord(name) + 1),), SIZE, SIZE), name)
-        engine.plugin.claim(name, tips[name])
-        engine.disk.back_up(tips[name], SIZE)
-    engine.disk.offer_up(tips["b"])
-    assert min(tips, key=lambda name: tips[name].stored_at) == first_to_go
+@pytest.mark.parametrize("paced", [False, True])
+def test_a_paced_load_runs_beside_decoding_and_its_prefill_waits_for_it(paced):
+    load_s = 1.0
+    rig = Rig(Hardware(tokenize_token_s=0, copy_token_s=load_s / SIZE), paced=paced)
+    rig.turn("a")
+    [unit] = rig.engine.state().ranks[0].units
+    rig.engine.plugin.migrate([Migration(hash=unit.hash, tokens=SIZE, add_tiers=("dram",), remove_tiers=("hbm",))])
+    rig.engine.plugin.put_hints([Hint("a", 1.0, 1, 60)])
+    decoding = rig.send("b", 64, 1000)
+    records = []
+    rig.clock.call_later(1, lambda: records.append(rig.send("a", SIZE + 1)))
+    rig.settle()
+    [loaded] = records
+    assert loaded.cached_tokens == SIZE and loaded.first_token_s - loaded.sent_s == pytest.approx(load_s, abs=0.03)
+    assert decoding.stall_s == pytest.approx(0 if paced else load_s, abs=0.03)
+    assert rig.engine.cache.locked_tokens == 0
 
 
 @pytest.mark.parametrize(

@@ -2,16 +2,14 @@
 
 import itertools
 import os
-from pathlib import Path
 
 from aginfer.cli.doctor.memory import available_bytes
 from aginfer.protocol import PROGRAM_HEADER, program_of_context
-from aginfer_sglang.store.page_file import file_bytes
 from harness.clients import tokens
 from harness.daemons import stack
-from harness.engines import A_CORE_A_RANK, HBM_TOKENS, NO_DISK, in_place_of_shared, own_engine, shared_engine
+from harness.engines import A_CORE_A_RANK, HBM_TOKENS, NO_DISK, in_place_of_shared, own_engine
 from harness.models import random_model
-from harness.round_trip import DOWN, TO_DISK, check_accounts, fuzz, through_disk, through_dram
+from harness.round_trip import DOWN, check_accounts, fuzz, through_disk, through_dram
 from harness.stages import main, run_stages, until
 
 __test__ = bool(os.environ.get("VERIFY_ALL_ENGINES"))
@@ -22,38 +20,6 @@ async def stage_gpt_neox():
         for round_trip in (through_dram, through_disk):
             async with own.client() as engine:
                 await round_trip(engine, system_tokens=320)
-
-
-async def first_to_leave_the_disk(own):
-    """Of a program that is still away, and a later one that has come back."""
-    size = HBM_TOKENS // 8
-    async with own.client() as engine:
-
-        async def put_away(name):
-            before = set(Path(own.disk_dir).glob("*.bin"))
-            await engine.turn(name, prompt := tokens(size + 3))
-            await engine.move(name, *TO_DISK)
-            return prompt, set(Path(own.disk_dir).glob("*.bin")) - before
-
-        pages = {"away": (await put_away("away"))[1]}
-        prompt, pages["back"] = await put_away("back")
-        await engine.move("back", ["dram"], [])
-        await engine.hint({"back": 1}, ttl_s=600)
-        await engine.turn("back", prompt)
-        for number in range((await engine.tier("disk"))["capacity_tokens"] // size + 1):
-            await put_away(f"filler{number}")
-            if lost := [name for name, files in pages.items() if not all(file.exists() for file in files)]:
-                return lost[0]
-    raise AssertionError("the disk never filled")
-
-
-async def stage_only_a_tight_disk_gives_up_second_copies():
-    async with shared_engine().client() as engine:
-        state = await engine.state()
-    memory_gb = 3 * HBM_TOKENS * file_bytes(state["page_size"] * state["bytes_per_token"]) / state["page_size"] / 1e9
-    for ratio, expected in ((1, "back"), (2.1, "away")):
-        with own_engine(env={"AGINFER_DISK_GB": str(ratio * memory_gb)}) as own:
-            assert await first_to_leave_the_disk(own) == expected
 
 
 async def stage_pages_of_one_token():

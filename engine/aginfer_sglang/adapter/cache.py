@@ -11,6 +11,7 @@ from typing_extensions import override
 from aginfer.protocol import Tier
 from aginfer_sglang.adapter.audit import audit
 from aginfer_sglang.adapter.envelopes import context_of
+from aginfer_sglang.adapter.loads import LoadsAhead
 from aginfer_sglang.adapter.states import States
 from aginfer_sglang.adapter.tiers import CacheTiers
 from aginfer_sglang.adapter.timing import StepTimes
@@ -46,6 +47,7 @@ class OwnedCache(UnifiedRadixCache):
         self.generation += 1
         self.ledger, self.order, self.tiers = self.tree_core.ledger, self.tree_core.order, CacheTiers(self)
         self.mover = Mover(self.tiers, self.ledger, lambda: self.order.queued_contexts())
+        self.loads = LoadsAhead(self)
 
     def release_unusable(self) -> None:
         pools.release_unusable(self.tree_core.tails, self.ledger)
@@ -85,17 +87,24 @@ class OwnedCache(UnifiedRadixCache):
     @override
     def checkpoint_into_tree(self, req: Any, **kwargs: Any) -> None:
         super().checkpoint_into_tree(req, **kwargs)
+        tip = self.tree_core.node_by_id(req.last_node)
+        self.loads.land_if_on_path(tip)
         if context := context_of(req):
-            self.ledger.follow(req.rid, context, self.tree_core.node_by_id(req.last_node))
+            self.ledger.follow(req.rid, context, tip)
 
     @override
     def on_release(self, req: Any, *, checkpointed: bool) -> None:
         super().on_release(req, checkpointed=checkpointed)
+        # What a migration read from disk for this turn is in DRAM by the time that the turn looks.
+        read_tokens = self.ledger.read_tokens(context_of(req)) - req.cached_tokens_storage
+        read_tokens = max(0, min(read_tokens, req.cached_tokens_host))
         self.ledger.settle(req.rid)
         if req.finished():
             self.prompt_tokens += len(req.origin_input_ids)
             self.hit_tokens.update(
-                hbm=req.cached_tokens_device, dram=req.cached_tokens_host, disk=req.cached_tokens_storage
+                hbm=req.cached_tokens_device,
+                dram=req.cached_tokens_host - read_tokens,
+                disk=req.cached_tokens_storage + read_tokens,
             )
 
     @override

@@ -8,6 +8,7 @@ from sglang.srt.mem_cache import allocation
 from sglang.srt.mem_cache.static_kv_storage import StaticKVStorage
 
 from aginfer.rules import DecodePacer
+from aginfer_sglang.adapter.loads import credit_dram
 from aginfer_sglang.adapter.wrap import Hook, Seams
 
 seams = Seams()
@@ -22,14 +23,32 @@ def _(arm: Hook, scheduler: Any, batch: Any) -> None:
     if batch is not None and batch.forward_mode.is_extend():
         left_some_out = scheduler.prefill_admission_no_token and scheduler.chunked_req is None
         _pacer.on_prefill(left_some_out=left_some_out)
+        for request in batch.reqs:
+            credit_dram(request)
 
 
 @seams.around(Scheduler, "_should_defer_prefill")
 def _(should_defer: Hook, scheduler: Any, running: Any) -> bool:
     cache = scheduler.tree_cache
     decoding = 0 if running.is_prefill_only else running.batch_size()
-    defers = _pacer.defers(decoding, is_copying=bool(cache.ongoing_write_through))
-    return bool(should_defer(scheduler, running) or (defers and cache.order.priorities))
+    is_paced = bool(cache.order.priorities)
+    if is_paced and decoding and cache.is_managed and not running.batch_is_full:
+        # A batch keeps the number of its prefill's load. That is used again, and decoding would wait for the new load.
+        running.hicache_consumer_index = -1
+        cache.loads.start(scheduler.waiting_queue, scheduler.get_max_running_requests() - decoding, _chunk(scheduler))
+    defers = _pacer.defers(decoding, is_copying=bool(cache.ongoing_write_through), is_loading=cache.loads.in_flight)
+    if should_defer(scheduler, running) or (defers and is_paced):
+        return True
+    cache.loads.land()
+    return False
+
+
+def _chunk(scheduler: Any) -> int:
+    """The tokens that the next prefill has left for the queue."""
+    tokens: int = scheduler.chunked_prefill_size or scheduler.max_prefill_tokens
+    if (request := scheduler.chunked_req) is not None:
+        tokens -= len(request.full_untruncated_fill_ids) - request.extend_end
+    return tokens
 
 
 @seams.around(Scheduler, "run_batch")
@@ -76,6 +95,6 @@ def _(allocate: Hook, cache: Any, tokens: int) -> Any:
 @seams.around(ScheduleBatch, "check_decode_mem")
 def _(check: Hook, batch: Any, *args: Any, **kwargs: Any) -> Any:
     fits = check(batch, *args, **kwargs)
-    while not fits and batch.tree_cache.await_disk():
+    while not fits and (batch.tree_cache.loads.land() or batch.tree_cache.await_disk()):
         fits = check(batch, *args, **kwargs)
     return fits

@@ -6,7 +6,7 @@ from typing import Any
 
 from typing_extensions import override
 
-from aginfer.rules import is_disk_tight, writes_behind
+from aginfer.rules import writes_behind
 from aginfer_sglang.adapter.cache import OwnedCache
 from aginfer_sglang.adapter.envelopes import context_of
 from aginfer_sglang.rank.nodes import Node, lineage
@@ -37,7 +37,6 @@ class WriteBackCache(OwnedCache):
         while self._finished_tips:
             tip = self._finished_tips.pop()
             if tip.tag.in_tree:
-                self._offer_up_disk_copy(tip)
                 self._write_behind(tip)
 
     def _write_behind(self, tip: Node) -> None:
@@ -101,16 +100,6 @@ class WriteBackCache(OwnedCache):
         is_rationed = self.is_managed and self.order.priorities and disk and disk.allowance_tokens is not None
         if not (self._is_landing and (is_rationed or any(self._is_valued(claim.context) for claim in claims))):
             super().write_backup_storage(node_id)
-
-    def _offer_up_disk_copy(self, tip: Node) -> None:
-        """A context that has come back no longer depends on its pages, and those that are still away do."""
-        own: list[Any] = [node for node in lineage(tip) if node.tag.on_disk and len(node.tag.claims) == 1]
-        if own and self.tiers.disk and self._is_disk_tight():
-            self.tiers.disk.offer_up([name for node in reversed(own) for name in node.hash_value])
-
-    def _is_disk_tight(self) -> bool:
-        tiers = self.tiers
-        return is_disk_tight(tiers.disk_capacity_tokens, tiers.hbm_capacity_tokens + tiers.dram_capacity_tokens)
 
     def leaves_reading_to_daemon(self, req: Any) -> bool:
         """The daemon sees what this context has on disk. Were a read the better way, it would have ordered one."""

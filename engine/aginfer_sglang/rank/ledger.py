@@ -27,6 +27,11 @@ class Ledger:
         claim = self._latest.get(context)
         return claim is not None and not claim.tip.tag.in_tree
 
+    def read_tokens(self, context: str | None) -> int:
+        """Those that have come back from disk since its latest turn."""
+        claim = self._latest.get(context or "")
+        return claim.read_tokens if claim else 0
+
     def follow(self, request_id: str, context: str, tip: Node) -> None:
         """A request in flight now reaches `tip`."""
         claim = self._in_flight.setdefault(request_id, Claim(context, self.root))
@@ -84,6 +89,8 @@ class Ledger:
         if shared < live.tokens:
             live = self._split(live, shared)
         live.tag.claims |= ghost.tag.claims
+        for claim in () if live.in_hbm else ghost.tag.claims:
+            claim.read_tokens += shared
         live.tag.on_disk = True
         live.tag.touch()
         self._remove_ghost(ghost)

@@ -67,6 +67,8 @@ class Claim:
     tip: Node
     stem: Node | None = None
     """The tip before this one, which for a finished request is the end of its prompt."""
+    read_tokens: int = 0
+    """Those of its path that have come back from disk."""
 
 
 @dataclass(eq=False, slots=True)

@@ -26,7 +26,7 @@ class Cache:
         self.on_backup: Callable[[Node, int], None] | None = None
         """Told when an eviction or `write_through` has copied a node's first tokens to DRAM."""
         self.loading: Counter[Node] = Counter()
-        """The tokens that this step loads from DRAM. Their copies there cannot be reclaimed until it ends."""
+        """The tokens that are being loaded from DRAM. Their copies there cannot be reclaimed until they land."""
         self._uses = 0
         self._scrap: Node | None = None
 
@@ -44,18 +44,26 @@ class Cache:
     def tokens_to_lock(self, tip: Node) -> int:
         return sum(node.end - node.start for node in tip.lineage() if not node.locks)
 
-    def lock(self, tip: Node, private_tokens: int) -> None:
-        """Private tokens are the end of the prompt and the reply, which no other request can match."""
-        self.locked_tokens += self.tokens_to_lock(tip) + private_tokens
+    def pin(self, tip: Node) -> None:
+        self.locked_tokens += self.tokens_to_lock(tip)
         for node in tip.lineage():
             node.locks += 1
-        self._take_hbm(private_tokens)
 
-    def unlock(self, tip: Node, private_tokens: int) -> None:
+    def unpin(self, tip: Node) -> None:
         for node in tip.lineage():
             node.locks -= 1
         self.touch(tip)
-        self.locked_tokens -= self.tokens_to_lock(tip) + private_tokens
+        self.locked_tokens -= self.tokens_to_lock(tip)
+
+    def lock(self, tip: Node, private_tokens: int) -> None:
+        """Private tokens are the end of the prompt and the reply, which no other request can match."""
+        self.pin(tip)
+        self.locked_tokens += private_tokens
+        self._take_hbm(private_tokens)
+
+    def unlock(self, tip: Node, private_tokens: int) -> None:
+        self.unpin(tip)
+        self.locked_tokens -= private_tokens
         scrap = self._scrap
         if scrap is None or not 0 < scrap.in_hbm == scrap.end < 4 * _PIECE_TOKENS:
             scrap = self._scrap = self.tree.add_scrap()

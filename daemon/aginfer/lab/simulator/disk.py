@@ -7,7 +7,7 @@ from aginfer.lab.simulator.cache import Cache
 from aginfer.lab.simulator.clock import Clock
 from aginfer.lab.simulator.hardware import PAGE_TOKENS, Hardware
 from aginfer.lab.simulator.tree import Node
-from aginfer.rules import SHORTEST_READ_TOKENS, DiskPace, WriteAllowance, is_disk_tight
+from aginfer.rules import SHORTEST_READ_TOKENS, DiskPace, WriteAllowance
 
 
 class Disk:
@@ -18,9 +18,11 @@ class Disk:
         self._uses = count(1)
         self._free_at = 0.0
         self.capacity_tokens = hardware.disk_tokens
+        self.bytes_per_token = round(hardware.host_bytes_per_token) if hardware.disk_tokens else 0
         self._read_pace, self._write_pace = DiskPace(), DiskPace()
         gb_per_day = hardware.disk_write_gb_per_day
-        self._allowance = None if gb_per_day is None else WriteAllowance(gb_per_day * 1e9, clock.now)
+        self.limit_bytes_per_day = limit = None if gb_per_day is None else gb_per_day * 1e9
+        self._allowance = None if limit is None else WriteAllowance(limit, clock.now)
         self.written_bytes = 0.0
         self.busy: list[Node] = []
         """The last node of each read or write in flight."""
@@ -73,14 +75,6 @@ class Disk:
 
         if self._spend(tokens := max(0, end - max(start, node.stored))):
             self._transfer(node, tokens * self._hardware.disk_write_token_s, finish)
-
-    def offer_up(self, tip: Node) -> None:
-        """On a tight disk, make what the path's context has to itself the first to be evicted."""
-        if not is_disk_tight(self.capacity_tokens, self._hardware.hbm_tokens + self._hardware.dram_tokens):
-            return
-        for node in tip.lineage():
-            if len(node.contexts) == 1:
-                node.stored_at = 0
 
     def readable_tokens(self, tip: Node) -> int:
         """Those that a read would add to the path's prefix in memory."""

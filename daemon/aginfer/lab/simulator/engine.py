@@ -18,7 +18,7 @@ from aginfer.lab.simulator.plugin import Plugin
 from aginfer.lab.simulator.request import Request
 from aginfer.lab.simulator.tree import Node
 from aginfer.protocol import EngineState, Work
-from aginfer.rules import DecodePacer
+from aginfer.rules import DecodePacer, next_prefill
 
 _SWEEP_INTERVAL_S = 2.0
 _MAX_READS = 8
@@ -35,7 +35,7 @@ class EngineFlags:
     aging_factor: float = 0.0
     never_evicts: bool = False
     paced: bool = False
-    """While hints are live, the plugin copies ended turns to DRAM and lets decoding come between prefills."""
+    """While hints are live, the plugin copies ended turns to DRAM, and decodes between prefills and beside loads."""
 
 
 @dataclass(eq=False, slots=True)
@@ -71,7 +71,11 @@ class Engine:
         self._prefills, self._decodes = Work(), Work()
         self._busy = False
         self._sorts = count()
-        self._swept_at = self._tokenizer_free_at = self._copied_at = 0.0
+        self._swept_at = self._tokenizer_free_at = self._copied_at = self._loaded_at = 0.0
+        self._loading: list[_Job] = []
+        """Those whose loads run beside decoding. Their paths are pinned until all have landed."""
+        self._stall_s = 0.0
+        """What the next step waits for the evictions that made room for them."""
 
     def submit(self, request: Request) -> None:
         now = self._clock.now
@@ -125,17 +129,56 @@ class Engine:
         for job in [job for job in self._queue if job.request.has_left]:
             self._queue.remove(job)
             job.tip.add_requests(-1)
+        if self._clock.now >= self._loaded_at:
+            self._land_loads()
+        if self._is_paced and self._running:
+            self._load_ahead()
         is_deferred = self._defers_prefill(self._clock.now) and bool(self._queue or self._chunked)
         self._busy = (not is_deferred and self._prefill()) or self._decode(is_deferred)
 
     def _defers_prefill(self, at: float) -> bool:
-        return self._pacer.defers(len(self._running), is_copying=at < self._copied_at) and self._is_paced
+        return self._asks(self._pacer, at) and self._is_paced
+
+    def _asks(self, pacer: DecodePacer, at: float) -> bool:
+        return pacer.defers(len(self._running), is_copying=at < self._copied_at, is_loading=at < self._loaded_at)
+
+    def _load_ahead(self) -> None:
+        hardware, cache = self._hardware, self.cache
+        written_before, loaded_tokens, chosen = cache.written_back_tokens, 0, []
+        needs = ((job, self._tokens_to_start(job), self._missing_tokens(job)) for job in self._queue)
+        chunk_tokens = hardware.chunk_tokens - (self._chunked.prefill_tokens if self._chunked else 0)
+        for job in next_prefill(needs, hardware.hbm_tokens - cache.locked_tokens, chunk_tokens):
+            # So that no load evicts what an earlier request needs.
+            cache.pin(job.tip)
+            chosen.append(job)
+            if any(node.cached > node.in_hbm for node in job.tip.lineage()):
+                self._note_queue()
+                loaded_tokens += cache.fill(job.tip, cache.cached_tokens(job.tip))
+                cache.pin(job.tip)
+                self._loading.append(job)
+        for job in chosen:
+            cache.unpin(job.tip)
+        if loaded_tokens:
+            self._stall_s += (cache.written_back_tokens - written_before) * hardware.copy_token_s
+            # The room may be that of an ended turn, which is not free until its copy to DRAM has landed.
+            starts_at = max(self._clock.now + self._stall_s, self._copied_at, self._loaded_at)
+            self._loaded_at = starts_at + loaded_tokens * hardware.copy_token_s
+
+    def _land_loads(self) -> None:
+        self.cache.loading.clear()
+        while self._loading:
+            self.cache.unpin(self._loading.pop().tip)
+
+    def _take_stall_s(self) -> float:
+        stall_s, self._stall_s = self._stall_s, 0.0
+        return stall_s
 
     def _prefill(self) -> bool:
         if not self._queue and not self._chunked:
             return False
         hardware, cache = self._hardware, self.cache
         self._sort_queue()
+        self._land_loads()
         written_before, loaded_tokens = cache.written_back_tokens, 0
         batch: list[tuple[_Job, int]] = []
         budget = hardware.chunk_tokens
@@ -174,7 +217,7 @@ class Engine:
         # A load runs layer by layer beside the forward pass, but a write-back has to finish before it.
         step_s = max(compute_s, loaded_tokens * hardware.copy_token_s)
         step_s += (cache.written_back_tokens - written_before) * hardware.copy_token_s
-        step_s += max(0.0, self._copied_at - self._clock.now)
+        step_s += max(0.0, self._copied_at - self._clock.now, self._loaded_at - self._clock.now) + self._take_stall_s()
         self._prefills.add(spans, step_s)
         is_full = bool(self._queue) and not self._chunked and not self._fits(self._queue[0])
         self._pacer.on_prefill(left_some_out=is_full)
@@ -185,17 +228,22 @@ class Engine:
         return max(1, job.request.prompt.tokens - self.cache.cached_tokens(job.tip))
 
     def _fits(self, job: _Job) -> bool:
-        needed = self.cache.tokens_to_lock(job.tip) + job.private_tokens
-        return self.cache.locked_tokens + needed <= self._hardware.hbm_tokens
+        return self.cache.locked_tokens + self._tokens_to_start(job) <= self._hardware.hbm_tokens
+
+    def _tokens_to_start(self, job: _Job) -> int:
+        return self.cache.tokens_to_lock(job.tip) + job.private_tokens
 
     def _start(self, job: _Job) -> int:
         cache, record = self.cache, job.request.record
-        if cache.priorities:
-            cache.queued_contexts = {queued.request.context for queued in self._queue}
+        self._note_queue()
         record.cached_tokens = record.prompt_tokens - job.prefill_tokens
         self.plugin.claim(job.request.context, job.tip)
         cache.lock(job.tip, job.private_tokens)
         return cache.fill(job.tip, record.cached_tokens)
+
+    def _note_queue(self) -> None:
+        if self.cache.priorities:
+            self.cache.queued_contexts = {queued.request.context for queued in self._queue}
 
     def _sort_queue(self) -> None:
         order = self._flags.order
@@ -230,7 +278,7 @@ class Engine:
         return tokens
 
     def _end_prefill(self, jobs: list[_Job]) -> None:
-        self.cache.loading.clear()
+        self._land_loads()
         self._running += jobs
         for job in jobs:
             job.generated_tokens = 1
@@ -245,12 +293,14 @@ class Engine:
         context = sum(job.request.prompt.tokens + job.generated_tokens for job in self._running)
         step_s = self._hardware.decode_step_s(context)
         steps = min(job.request.record.output_tokens - job.generated_tokens for job in self._running)
-        now = self._clock.now
-        if (quiet_s := self._clock.next_event_at - now) < steps * step_s:
+        now, quiet_until = self._clock.now + self._take_stall_s(), self._clock.next_event_at
+        if now < self._loaded_at:
+            step_s, quiet_until = step_s * (1 + self._hardware.load_drag), min(quiet_until, self._loaded_at)
+        if (quiet_s := quiet_until - now) < steps * step_s:
             steps = max(1, math.ceil(quiet_s / step_s))
         for step in range(1, steps):
             # The pacer is asked once a step, as in the engine. With no prefill waiting, its answer does not matter.
-            if not copy.copy(self._pacer).defers(len(self._running), is_copying=now + step * step_s < self._copied_at):
+            if not self._asks(copy.copy(self._pacer), now + step * step_s):
                 steps = step if is_deferring else steps
                 break
             self._defers_prefill(now + step * step_s)
@@ -264,7 +314,7 @@ class Engine:
                 job.request.record.last_token_s = self._clock.now
             self._retire()
 
-        self._clock.call_later(steps * step_s, end)
+        self._clock.call_later(now - self._clock.now + steps * step_s, end)
         return True
 
     def _retire(self) -> None:
@@ -273,7 +323,6 @@ class Engine:
             self.cache.unlock(job.tip, job.private_tokens)
             job.tip.add_requests(-1)
             if self._is_paced and self.cache.is_valued(job.request.context):
-                self.disk.offer_up(job.tip)
                 copy_s = self.cache.write_behind(job.tip) * self._hardware.copy_token_s
                 self._copied_at = max(self._copied_at, self._clock.now) + copy_s
             if not job.request.has_left:

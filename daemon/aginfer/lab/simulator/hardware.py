@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from aginfer.protocol import CODEC_BITS
+from aginfer.protocol import codec_gain
 from aginfer.scheduler.costs import Costs
 
 PAGE_TOKENS = 64
@@ -27,6 +27,8 @@ class Hardware(Costs, frozen=True, kw_only=True):
     decode_base_s: float = 0.0043
     decode_context_s: float = 1.36e-8
     copy_token_s: float = 1.2e-6
+    load_drag: float = 0.15
+    """The share by which a decode step is longer while a load runs beside it."""
     disk_read_token_s: float = 2.6e-5
     disk_write_token_s: float = 3.8e-5
     control_delay_s: float = 0.005
@@ -37,8 +39,7 @@ class Hardware(Costs, frozen=True, kw_only=True):
 
     def coded(self, codec: str, kv_bits: int = 16, value_tile: int = 128) -> "Hardware":
         """The same bytes of DRAM and disk under --kv-codec, with transfers quicker by as much."""
-        # A page of 64 tokens has two bounds for each key channel, and for each token's tile of value channels.
-        gain = max(1.0, kv_bits / (CODEC_BITS.get(codec, kv_bits) + kv_bits * (1 / PAGE_TOKENS + 1 / value_tile)))
+        gain = codec_gain(codec, kv_bits, value_tile)
         sizes = {name: round(getattr(self, name) * gain) for name in ("dram_tokens", "disk_tokens")}
         names = "copy_token_s", "disk_read_token_s", "disk_write_token_s"
         return replace(self, host_gain=gain, **sizes, **{name: getattr(self, name) / gain for name in names})

@@ -67,9 +67,13 @@ class Plugin:
             if migration.hash not in self._units:
                 continue
             node, end = self._units[migration.hash]
-            if node not in cache.tree.nodes or node.locks or node in busy or _name(node, end) != migration.hash:
+            if node not in cache.tree.nodes or node in busy or _name(node, end) != migration.hash:
                 continue
-            if migration.remove_tiers == ("hbm",):
+            if migration.remove_tiers == ("disk",):
+                node.stored = min(node.stored, end - migration.tokens)
+            elif node.locks:
+                continue
+            elif migration.remove_tiers == ("hbm",):
                 self._demote(node, end, migration.tokens)
             elif "disk" in migration.add_tiers:
                 start = end - migration.tokens
@@ -127,6 +131,7 @@ class Plugin:
         rank = RankState(0, running, queued, usage, units)
         rank.disk_read_token_s, rank.disk_write_token_s = disk.paces_s
         rank.disk_written_bytes, rank.disk_allowance_tokens = round(disk.written_bytes), disk.allowance_tokens
+        rank.disk_limit_bytes_per_day, rank.disk_bytes_per_token = disk.limit_bytes_per_day, disk.bytes_per_token
         return EngineState(PROTOCOL, "simulated", PAGE_TOKENS, _BYTES_PER_TOKEN, book.max_stamp, book.paused, [rank])
 
 

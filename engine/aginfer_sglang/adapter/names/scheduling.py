@@ -5,13 +5,18 @@ _TREE = "srt.mem_cache.unified_cache"
 
 _LOOP = {
     "srt.managers.schedule_batch:ScheduleBatch": """
-        batch_size check_decode_mem extend_lens forward_mode is_prefill_only launch_ts prefix_lens reqs tree_cache
+        batch_is_full batch_size check_decode_mem extend_lens forward_mode hicache_consumer_index is_prefill_only
+        launch_ts prefix_lens reqs tree_cache
+    """,
+    "srt.managers.req:Req": """
+        best_match_node cache_request_handle extend_end full_untruncated_fill_ids host_hit_length init_next_round_input
+        needs_host_load_back prefix_len
     """,
     "srt.managers.scheduler:Scheduler": """
         _arm_prefill_decode_interval _maybe_namespace_elastic_radix_cache _prefetch_kvcache _request_dispatcher
-        _should_defer_prefill chunked_req chunked_reqs device enable_hicache_storage enable_lmcache
+        _should_defer_prefill chunked_prefill_size chunked_req chunked_reqs device enable_hicache_storage enable_lmcache
         enable_unified_cache_external_linker flush_cache get_init_info get_max_running_requests handle_embedding_request
-        init_request_dispatcher ipc_channels kv_shard_widening max_req_input_len max_total_num_tokens
+        init_request_dispatcher ipc_channels kv_shard_widening max_prefill_tokens max_req_input_len max_total_num_tokens
         maybe_send_health_check_signal page_size prefill_admission_no_token prefill_launched_reqs process_batch_result
         process_paused_linker_io return_health_check_ipcs run_batch running_reqs server_args tree_cache waiting_queue
     """,
@@ -42,11 +47,12 @@ _RADIX_TREE = {
         _abandon_attempt _all_reduce _apply_eviction_result _backup_specs _demote _drop_subtree_no_host
         _evict_device_leaf _finish_backup_ack _finish_write_through_ack _pool_available _release_queued_backup
         backup_node_for_write_back cache_controller check_hicache_events checkpoint_into_tree
-        drain_storage_control_queues enable_storage evictable_size flush_pending_backups has_ongoing_prefetch
-        host_pool_group inc_lock_ref insert is_backuped is_root is_write_back load_back load_back_threshold
-        loading_check on_release ongoing_backup ongoing_prefetch ongoing_write_through page_size prefetch_from_storage
-        prefetch_threshold ready_to_load_host_cache reset sanity_check sidecar_pool_specs token_to_kv_pool_allocator
-        transfers_in_flight tree_core write_backup_storage
+        drain_storage_control_queues enable_storage evictable_size flush_pending_backups has_free_load_back_slot
+        has_ongoing_prefetch host_pool_group inc_lock_ref insert is_backuped is_root is_write_back load_back
+        load_back_threshold loading_check lock on_release ongoing_backup ongoing_load_back ongoing_prefetch
+        ongoing_write_through page_size prefetch_from_storage prefetch_threshold ready_to_load_host_cache reset
+        sanity_check sidecar_pool_specs token_to_kv_pool_allocator transfers_in_flight tree_core unlock
+        write_backup_storage
     """,
     f"{_TREE}.component_type": "BASE_COMPONENT_TYPE",
     f"{_TREE}.components.base": "PreparePrefetchResult",
