@@ -173,3 +173,65 @@ def test_a_wear_allowance_goes_to_whoever_is_dearest_to_rebuild(with_disk, allow
     with_disk.policy.gates[0].budget.spend(2)
     with_disk.send("cold", 25_000)
     assert {name for name, added, _ in with_disk.moves() if "disk" in added} == written
+
+
+def test_a_full_disk_gives_up_second_copies_and_then_what_is_not_expected(with_disk):
+    with_disk.disk_tokens, with_disk.disk_write_token_s = 20_000, 1e-6
+    with_disk.serve("long gone", 6000, "disk")
+    with_disk.clock.now = 1000
+    with_disk.serve("gone", 13_000)
+    with_disk.clock.now = 1100
+    with_disk.serve("copied", 6000, "hbm")
+    with_disk.units[-1].tiers = "hbm", "disk"
+    written, erased = ("gone", ("disk",), ("dram",)), [(name, (), ("disk",)) for name in ("copied", "long gone")]
+    assert with_disk.moves() == [erased[0], written]
+    with_disk.disk_tokens = 15_000
+    assert with_disk.moves() == [*erased, written]
+
+
+def crowded(world):
+    """Turns in line take most of the disk, and two that never pause take all of DRAM."""
+    world.disk_tokens, world.disk_read_token_s, world.disk_write_token_s = 20_000, 1e-6, 1e-6
+    for name in "stu":
+        world.serve(name, 6000, "disk")
+    world.serve("a", 9900)
+    world.serve("b", 10_000)
+    world.decide()
+    world.policy.gates[0].budget.spend(1)
+
+
+def test_a_crowded_disk_keeps_the_line_and_its_turns_pass_one_that_no_tier_has_room_for(with_disk):
+    crowded(with_disk)
+    with_disk.send("cold", 8000)
+    with_disk.send("s", 6050)
+    assert with_disk.admitted() == [] and with_disk.obstacles() == {"cold": "no_room", "s": "disk_read"}
+    assert not any(removed == ("disk",) for _, _, removed in with_disk.moves())
+    assert ("cold", "budget") in [each for now in range(1, 6) for each in with_disk.admitted(now)], "it does not starve"
+
+
+def test_room_that_a_crowded_disk_has_made_is_not_given_to_a_rebuild(with_disk):
+    crowded(with_disk)
+    with_disk.units.pop()
+    with_disk.send("cold", 8000)
+    assert with_disk.admitted() == [] and with_disk.obstacles() == {"cold": "no_room"}
+    with_disk.disk_tokens = 100_000
+    assert with_disk.admitted() == [("cold", "room")]
+
+
+def test_when_the_line_has_filled_the_disk_room_for_a_read_is_made_by_dropping(with_disk):
+    crowded(with_disk)
+    with_disk.disk_tokens = 19_400
+    with_disk.serve("v", 8000, "disk")
+    with_disk.send("v", 8100)
+    assert with_disk.moves() == [("a", (), ("dram",))]
+    del with_disk.units[3]
+    assert with_disk.moves() == [("v", ("dram",), ())]
+
+
+def test_a_wear_allowance_goes_to_the_long_idle_only_while_nobody_is_held(with_disk):
+    idle_in_dram(with_disk, idle_s=1000, gone=13_000)
+    with_disk.reported["disk_allowance_tokens"] = 20_000
+    assert with_disk.moves() == [("gone", ("disk",), ("dram",))]
+    with_disk.policy.gates[0].budget.spend(2)
+    with_disk.send("cold", 29_000)
+    assert with_disk.moves() == [] and with_disk.obstacles() == {"cold": "no_room"}

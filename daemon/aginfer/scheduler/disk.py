@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterable, Mapping
 
 from aginfer.rules import SHORTEST_READ_TOKENS
 from aginfer.scheduler.costs import CostModel
-from aginfer.scheduler.migrations import IN_ENGINE_VALUE
+from aginfer.scheduler.migrations import NEXT_VALUE, Departures
 from aginfer.scheduler.programs import Context, Turn
 from aginfer.scheduler.settings import PolicySettings
-from aginfer.scheduler.view import Snapshot, memory_tokens
+from aginfer.scheduler.view import Snapshot
 
 _WRITE_REBUILDS = 3
 """A disk whose writes take longer than this many rebuilds cannot make room as fast as it is needed."""
@@ -53,32 +53,55 @@ class Disk:
         rebuild_delay_s = self._costs.prefill_s(start, end) * (1 + rank.running + rank.queued)
         return tokens if tokens * rank.disk_read_token_s <= rebuild_delay_s else 0
 
-    def spillable(
-        self, snapshot: Snapshot, values: Mapping[Context, float], spared: Collection[Context], short_tokens: float
-    ) -> set[Context]:
-        """Who may go to disk: those in line or outside the working set, and enough others to free `short_tokens`."""
-        if not self._is_usable(snapshot) or not self._takes_more(snapshot):
-            return set()
-        chosen = set()
+    def room_tokens(self, snapshot: Snapshot) -> float:
+        """What it adds to the room of the tiers above. It is negative once the disk is crowded.
+
+        That is at half of what the working set may take. Were turns let in up to the point at which contexts are
+        dropped, each drop would make room for a rebuild, and that rebuild would cause the next drop.
+        """
+        return self._spare_tokens(snapshot, self._settings.disk_share / 2) if self._is_usable(snapshot) else 0.0
+
+    def departures(
+        self, snapshot: Snapshot, values: Mapping[Context, float], coming: Mapping[Context, int], room_tokens: float
+    ) -> Departures:
+        """Who leaves memory: those in line or outside the working set, and enough others to give `coming` room.
+
+        It has the tokens that each will read, and `room_tokens` is what memory would have left with them all.
+        """
+        view, working_set = snapshot.view, snapshot.working_set
+        departures = Departures(expected={context.id for context in working_set})
+        if not self._is_usable(snapshot):
+            return departures
+        short_tokens, read_tokens = -room_tokens if coming else 0.0, sum(coming.values())
+        spare_tokens = self._spare_tokens(snapshot, self._settings.disk_share) + read_tokens
+        written = set()
         for context in sorted(values, key=lambda context: (values[context], context.id)):
-            if values[context] >= IN_ENGINE_VALUE or context in spared:
+            is_expected, tokens = context in working_set, view.cached_tokens(context)
+            is_away = bool(context.turns) or not is_expected
+            if not tokens or values[context] >= NEXT_VALUE or context in coming or not (is_away or short_tokens > 0):
                 continue
-            is_away = bool(context.turns) or context not in snapshot.working_set
-            if (is_away or short_tokens > 0) and self._write_pays(snapshot.view.cached_tokens(context), snapshot):
-                chosen.add(context)
-                short_tokens -= snapshot.working_set.get(context, 0.0)
-        allowance = snapshot.rank.disk_allowance_tokens
-        return chosen if allowance is None else self._affordable(chosen, allowance, snapshot)
+            # One whose end is on disk already cannot be dropped from above it.
+            has_place = spare_tokens > 0 or not is_expected or view.kept_tokens(context) > tokens
+            if has_place and self._write_pays(tokens, snapshot):
+                written.add(context)
+                spare_tokens -= working_set.get(context, 0.0)
+            elif read_tokens and short_tokens > 0:
+                # To write it and erase another would lose as much, and take the disk's time from the reads.
+                departures.dropped.add(context.id)
+            short_tokens -= working_set.get(context, 0.0)
+        if (allowance := snapshot.rank.disk_allowance_tokens) is not None:
+            written = self._affordable(written, allowance, snapshot)
+        departures.written = {context.id for context in written}
+        return departures
+
+    def _spare_tokens(self, snapshot: Snapshot, share: float) -> float:
+        """Of this share of the disk, what the working set leaves."""
+        view = snapshot.view
+        stored_tokens = sum(view.kept_tokens(each) - view.cached_tokens(each) for each in snapshot.working_set)
+        return share * snapshot.rank.tiers["disk"].capacity_tokens - stored_tokens
 
     def _is_usable(self, snapshot: Snapshot) -> bool:
         return "disk" in snapshot.rank.tiers and not snapshot.rank.disk_fault and snapshot.now >= self._shunned_until
-
-    def _takes_more(self, snapshot: Snapshot) -> bool:
-        """A disk that is full of the working set would only lose one of its contexts for another."""
-        view, rank = snapshot.view, snapshot.rank
-        stored_tokens = sum(view.kept_tokens(each) - view.cached_tokens(each) for each in snapshot.working_set)
-        spare_tokens = (1 - self._settings.memory_share) * memory_tokens(rank)
-        return rank.tiers["disk"].capacity_tokens - stored_tokens > spare_tokens
 
     def _write_pays(self, tokens: int, snapshot: Snapshot) -> bool:
         slowest_s = max(snapshot.rank.disk_write_token_s, snapshot.rank.disk_read_token_s)
@@ -86,12 +109,14 @@ class Disk:
 
     def _affordable(self, contexts: Iterable[Context], allowance: int, snapshot: Snapshot) -> set[Context]:
         """Under a limit on wear, writes go first to whoever saves the most GPU time for a token written."""
-        view, chosen = snapshot.view, set()
-        # One that is not expected back saves nothing.
-        unwritten = {each: view.unwritten_tokens.get(each.id, 0) for each in contexts if each in snapshot.working_set}
+        view, chosen, expected = snapshot.view, set(), snapshot.working_set
+        # One that is not expected soon may still come back, but is not worth what a held turn could use.
+        contexts = (each for each in contexts if each in expected or not snapshot.held)
+        unwritten = {each: view.unwritten_tokens.get(each.id, 0) for each in contexts}
 
-        def saving(context: Context) -> tuple[float, str]:
-            return self._costs.prefill_s(0, view.cached_tokens(context)) / (1 + unwritten[context]), context.id
+        def saving(context: Context) -> tuple[bool, float, str]:
+            saved_s = self._costs.prefill_s(0, view.cached_tokens(context))
+            return context in expected, saved_s / (1 + unwritten[context]), context.id
 
         for context in sorted(unwritten, key=saving, reverse=True):
             if (allowance := allowance - unwritten[context]) < 0:

@@ -3,7 +3,7 @@
 1. The *fill* is the KV of the turns in the engine, over HBM. Nothing enters an engine that is full.
 2. A *warm* turn, whose KV is in memory, needs nothing more. What it misses is charged to the budget.
 3. *Cold* turns wait in one *line*. Its head enters if memory has room for it, or else if the budget is not in debt.
-   One cold prefill runs at a time.
+   One cold prefill runs at a time. Turns on disk pass a head for which no tier has room.
 4. The *budget* is GPU time. It earns what the batch leaves unused, or what the line needs to meet its target.
 
 `_obstacle` has every reason for which a turn is held.
@@ -138,6 +138,8 @@ class Gate:
         self.budget = Budget()
         self.batch = Batch(snapshot, None)
         self.room_tokens = snapshot.room_tokens
+        self._disk_room_tokens = 0.0
+        """With `room_tokens`, the room in all tiers."""
         self.warm: dict[Turn, Need] = {}
         self.line: dict[Turn, Need] = {}
         """In order."""
@@ -146,11 +148,12 @@ class Gate:
         self.served_s = 0.0
         """The reads and prefills of all the turns that have left the line."""
 
-    def update(self, snapshot: Snapshot, needs: Iterable[Need]) -> None:
+    def update(self, snapshot: Snapshot, needs: Iterable[Need], disk_room_tokens: float = 0.0) -> None:
         now, was_reading, cold = snapshot.now, self.reading, []
         self._sated = None
         self.budget.earn((now - self.snapshot.now) * self._earning_share(now), snapshot.refill_s)
         self.snapshot, self.batch, self.room_tokens = snapshot, Batch(snapshot, self.batch), snapshot.room_tokens
+        self._disk_room_tokens = disk_room_tokens
         self._prefills = {turn: begun for turn, begun in self._prefills.items() if self._prefill_ends_at(turn) > now}
         self._rests_until = {account: at for account, at in self._rests_until.items() if at > now}
         self.warm, self.reading, self._overdue, self._sated = {}, {}, [], None
@@ -229,11 +232,14 @@ class Gate:
     def front(self) -> list[Need]:
         """The turns in line that a disk should make room for now."""
         front, seconds, is_sated = [], 0.0, self._is_sated()
+        all_room_tokens = self.room_tokens + self._disk_room_tokens
         for need in self.moving():
             if seconds >= self._settings.disk_lead_s or (is_sated and not self._is_late(need, self.snapshot.now)):
                 break
-            front.append(need)
-            seconds += need.read_s + need.prefill_s
+            all_room_tokens -= 0 if need.stored_tokens else need.room_tokens
+            if need.stored_tokens or all_room_tokens >= 0:
+                front.append(need)
+                seconds += need.read_s + need.prefill_s
         return front
 
     # The rules
@@ -256,7 +262,7 @@ class Gate:
             return None
         if need.turn not in self.warm:
             is_late = self._is_late(need, now)
-            if need.room_tokens > self.room_tokens and not self.budget.allows(on_credit=self._on_credit):
+            if not self._has_room(need) and not self.budget.allows(on_credit=self._on_credit):
                 return "swap_budget" if is_late else "no_room"
             if need.stored_tokens:
                 reads_s = sum(each.read_s for each in self.reading.values())
@@ -310,6 +316,10 @@ class Gate:
         wait_s = now - need.turn.queued_at + need.read_s + need.prefill_s
         return wait_s >= self._settings.target_s(need.turn.terms.traffic_class)
 
+    def _has_room(self, need: Need) -> bool:
+        """What a crowded disk has left in memory is kept for its own turns, which trade places and add nothing."""
+        return need.room_tokens <= self.room_tokens + (0 if need.stored_tokens else min(0.0, self._disk_room_tokens))
+
     def _is_capped(self, need: Need) -> bool:
         traffic_class = need.turn.terms.traffic_class
         cap = traffic_class.max_running
@@ -335,7 +345,15 @@ class Gate:
         return max([now, *map(self._prefill_ends_at, self._prefills)]) if self._costs.knows_prefill else now
 
     def _head(self, now: float) -> Need | None:
-        return next((need for need in self.line.values() if not self._stands_aside(need, now)), None)
+        """While the first waits for the budget because no tier has room for it, the first that is on disk."""
+        line = (need for need in self.line.values() if not self._stands_aside(need, now))
+        first = next(line, None)
+        if first is None or first.stored_tokens or "disk" not in self.snapshot.rank.tiers or not self.batch:
+            return first
+        fits = first.room_tokens <= self.room_tokens + self._disk_room_tokens
+        if fits or self.budget.allows(on_credit=self._on_credit):
+            return first
+        return next((need for need in line if need.stored_tokens), first)
 
     # The accounts
 
@@ -343,7 +361,7 @@ class Gate:
         while (head := self._head(now)) and not self._obstacle(head, now):
             self._queue.note_served(self.line.pop(head.turn))
             self.served_s += head.read_s + head.prefill_s
-            if not (has_room := head.room_tokens <= self.room_tokens):
+            if not (has_room := self._has_room(head)):
                 self._paid_s[head.turn] = self.budget.spend(self._price_s(head))
             if head.stored_tokens:
                 self._read(head)
@@ -352,6 +370,7 @@ class Gate:
 
     def _read(self, need: Need) -> None:
         self.room_tokens -= need.room_tokens
+        self._disk_room_tokens += need.stored_tokens
         self.reading[need.turn] = need
         need.turn.disk_from = min(need.turn.disk_from, need.hit_tokens)
 

@@ -68,7 +68,8 @@ class Policy:
 
         for rank, snapshot in zip(self._ranks, snapshots, strict=True):
             rank.disk.watch(snapshot, rank.gate.reading)
-            rank.gate.update(snapshot, [self._need(turn, rank, snapshot) for turn in snapshot.held])
+            needs = [self._need(turn, rank, snapshot) for turn in snapshot.held]
+            rank.gate.update(snapshot, needs, rank.disk.room_tokens(snapshot))
         decisions = Decisions()
         if self._rank_count > 1:
             for turn in [turn for turn in tracker.held if turn.context.dp_rank is None]:
@@ -196,10 +197,10 @@ class Policy:
     def _plan_migrations(self, rank: _Rank, values: dict[Context, float]) -> list[Migration]:
         gate, snapshot = rank.gate, rank.gate.snapshot
         front = gate.front() if "disk" in snapshot.rank.tiers else []
-        short_tokens = sum(need.room_tokens for need in front) - gate.room_tokens if front or gate.reading else 0.0
-        spared = {turn.context for turn in (*gate.reading, *gate.warm, *(need.turn for need in front))}
-        spillable = rank.disk.spillable(snapshot, values, spared, short_tokens)
-        return plan_migrations(snapshot.rank, values, spillable, gate.reading, self.settings)
+        room_tokens = gate.room_tokens - sum(need.room_tokens for need in front)
+        coming = {need.turn.context: need.stored_tokens for need in (*gate.reading.values(), *front)}
+        departures = rank.disk.departures(snapshot, values, coming, room_tokens)
+        return plan_migrations(snapshot.rank, values, departures, gate.reading, self.settings)
 
     def _decide_blind(self, arrivals: Iterable[str], now: float) -> Decisions:
         """The gate opens, and only traffic makes orders. That is how a dead engine matters only if it is needed."""

@@ -41,6 +41,8 @@ class PolicySettings:
     """An idle context is in the working set while it is expected back within this many refills of HBM."""
     disk_lead_s: float = 12 * READ_INTERVAL_S
     """How much work the disk is given at a time."""
+    disk_share: float = 0.7
+    """Of the disk, for the working set. The rest keeps second copies, which spare writes, and what may have ended."""
     dram_share: float = 0.6
     """Above this share of DRAM, KV goes to disk, so that reads have room to land."""
 

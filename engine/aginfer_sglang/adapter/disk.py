@@ -65,16 +65,16 @@ class Disk(HiCacheStorage):
 
     @property
     def capacity_tokens(self) -> int:
-        return int(self.store.cap_bytes / self._token_bytes)
+        return int(self.store.cap_bytes / self.token_bytes)
 
     @property
     def used_tokens(self) -> int:
-        return int(self.store.used_bytes / self._token_bytes)
+        return int(self.store.used_bytes / self.token_bytes)
 
     @property
     def allowance_tokens(self) -> int | None:
         left_bytes = self.store.allowance_bytes
-        return None if left_bytes is None else int(left_bytes / self._token_bytes)
+        return None if left_bytes is None else int(left_bytes / self.token_bytes)
 
     @property
     def paces_s(self) -> tuple[float, float]:
@@ -84,9 +84,6 @@ class Disk(HiCacheStorage):
 
     def erase(self, keys: list[str]) -> None:
         self.store.erase([page for pool in self.registered_pools for page in self._pages(pool, keys)])
-
-    def offer_up(self, keys: list[str]) -> None:
-        self.store.offer_up([page for pool in self.registered_pools for page in self._pages(pool, keys)])
 
     @override
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
@@ -195,7 +192,8 @@ class Disk(HiCacheStorage):
         return sharers(host_pool) or (self._host_ranks if is_latent else range(self._tp_rank, self._tp_rank + 1))
 
     @property
-    def _token_bytes(self) -> float:
+    def token_bytes(self) -> float:
+        """What a token takes of this rank's store."""
         total = 0.0
         for name in self.token_pools:
             pool = self.registered_pools[name]

@@ -42,5 +42,7 @@ def _add_disk(state: RankState, cache: OwnedCache, disk: Disk) -> None:
     state.disk_fault = fault or ("another rank's store has a fault: see the engine's log" if faults else None)
     state.disk_read_token_s, state.disk_write_token_s = disk.paces_s
     state.disk_allowance_tokens = disk.allowance_tokens
+    ranks = get_parallel().tp_size
+    state.disk_bytes_per_token = round(ranks * disk.token_bytes)
     if (limit_bytes := disk.store.limit_bytes_per_day) is not None:
-        state.disk_limit_bytes_per_day = limit_bytes * get_parallel().tp_size
+        state.disk_limit_bytes_per_day = ranks * limit_bytes

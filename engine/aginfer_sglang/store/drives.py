@@ -77,10 +77,6 @@ class Drives:
         for store, places in self._deal(pages).items():
             store.erase([pages[at] for at in places])
 
-    def offer_up(self, pages: Sequence[Page]) -> None:
-        for store, places in self._deal(pages).items():
-            store.offer_up([pages[at] for at in places])
-
     def clear(self) -> None:
         for store in self._stores:
             store.clear()

@@ -18,6 +18,7 @@ _LATE_START_S = 300.0
 """How long after one rank the others of its engine may start."""
 _SORTED_AT_ONCE = 4096
 """A sort keeps the interpreter's lock, and so holds up the scheduler."""
+_FULL_SHARE = 0.9
 _NOTHING_TO_FREE = "the disk is full, and none of it is this rank's to free"
 
 
@@ -143,7 +144,9 @@ class DiskLru:
         try:
             self._remove([(draft.name, size_bytes)])
         except OSError:
-            self.offer_up(draft.name)
+            with self._lock:
+                if draft.name in self._sizes:
+                    self._sizes.move_to_end(draft.name, last=False)
 
     def evict(self) -> int:
         """Returns the file's size."""
@@ -168,10 +171,21 @@ class DiskLru:
             return os.path.isfile(self._folder.path / name)
         return True
 
-    def offer_up(self, name: str) -> None:
+    def retire(self, name: str) -> None:
+        """Erase it. A store that is nearly full keeps the file as a draft, for a write that would have to evict."""
+        if name not in self._sizes or self.used_bytes < _FULL_SHARE * self._share.cap_bytes:
+            self.erase(name)
+            return
+        draft = self._folder.new_draft()
+        with contextlib.suppress(FileNotFoundError):
+            os.replace(self._folder.path / name, draft)
         with self._lock:
-            if name in self._sizes:
-                self._sizes.move_to_end(name, last=False)
+            # A write may have taken it as a victim meanwhile, and found it gone.
+            size_bytes = self._sizes.pop(name, 0)
+            self._sizes[draft.name] = size_bytes
+            self._sizes.move_to_end(draft.name, last=False)
+        if not size_bytes:
+            self.erase(draft.name)
 
     def erase(self, name: str) -> None:
         (self._folder.path / name).unlink(missing_ok=True)

@@ -9,7 +9,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -98,11 +98,16 @@ class PageStore:
             self._writing.release()
 
     def erase(self, pages: Sequence[Page]) -> None:
-        self._later(self._lru.erase, pages)
+        """The scheduler asks for this, so it never waits. A stalled disk goes without."""
 
-    def offer_up(self, pages: Sequence[Page]) -> None:
-        """Make these the first to be evicted."""
-        self._later(self._lru.offer_up, pages)
+        def job(_batch: Batch) -> bool:
+            # With no replica number, the names would be another owner's.
+            for name in self._own_names(pages) if self._folder.is_claimed else ():
+                self._lru.retire(name)
+            return True
+
+        if not self._is_stalled:
+            self._metadata.start([job])
 
     def clear(self) -> None:
         """It takes effect once the folder has been counted. Until then, lookups find nothing."""
@@ -127,18 +132,6 @@ class PageStore:
         if all(self._run(self._metadata, [self._is_open])):
             return True
         return not self.fault and self._is_scanned.wait(_UPKEEP_S) and all(self._run(self._metadata, [self._is_open]))
-
-    def _later(self, action: Callable[[str], None], pages: Sequence[Page]) -> None:
-        """The scheduler asks for these, so they never wait. A stalled disk goes without."""
-
-        def job(_batch: Batch) -> bool:
-            # With no replica number, the names would be another owner's.
-            for name in self._own_names(pages) if self._folder.is_claimed else ():
-                action(name)
-            return True
-
-        if not self._is_stalled:
-            self._metadata.start([job])
 
     # Names
 

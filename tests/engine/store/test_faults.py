@@ -249,7 +249,7 @@ def test_no_history_gives_wrong_bytes_or_ends_over_the_cap(start, folder, monkey
             elif dice < 0.85:
                 hits += sum(rank.read(keys))
             elif dice < 0.95:
-                script.choice([rank.store.erase, rank.store.offer_up])(rank.pages(keys))
+                rank.store.erase(rank.pages(keys))
             else:
                 with (
                     contextlib.suppress(FileNotFoundError),

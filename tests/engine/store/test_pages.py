@@ -1,5 +1,6 @@
 """The page store on a real folder: reads, writes and eviction."""
 
+import contextlib
 import ctypes
 import errno
 import os
@@ -68,12 +69,17 @@ def test_a_page_that_is_read_or_written_again_goes_last(start):
     assert rank.kept("abcdef") == list("abef")
 
 
-def test_pages_that_are_offered_up_go_before_older_ones(start):
+def test_a_full_store_writes_over_the_files_of_erased_pages(start, folder):
     rank = start(4)
     rank.fill("abcd")
-    rank.store.offer_up(rank.pages("cd"))
-    rank.fill("ef")
-    assert rank.kept("abcdef") == list("abef")
+    inodes = {path.stat().st_ino for path in files(folder)}
+    with contextlib.ExitStack() as keeps_inodes_from_being_given_out_again:
+        for path in files(folder):
+            keeps_inodes_from_being_given_out_again.enter_context(path.open())
+        rank.store.erase(rank.pages("cd"))
+        assert rank.kept("abcd") == list("ab")
+        rank.fill("ef")
+    assert rank.kept("abcdef") == list("abef") and {path.stat().st_ino for path in files(folder)} == inodes
 
 
 def test_a_batch_does_not_lose_one_of_its_pages_to_make_room_for_another(start):
