@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from harness.stages import until
 pytestmark = pytest.mark.slow
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "rerun-benchmarks"
+ENGINES = runpy.run_path(str(SCRIPT.parents[1] / "benchmarks" / "arms.py"))["ENGINES"]
 PROGRAM = {"id": "p", "block_size": 64, "requests": [{"type": "n", "in": 128, "out": 40, "hash_ids": [1, 2]}]}
 
 
@@ -30,7 +32,7 @@ class Rig:
         self._env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))), "EVENTS": self._events}
         self._env |= {"PYTHON": sys.executable, "TRACE": trace, "RESULTS": self.results, "ENGINE_FLAGS": "--any"}
         self._env |= {"BENCH_FLAGS": "--programs 2 --ramp-s 0", "AGINFER_NOTIFY_URL": "http://127.0.0.1:9"}
-        self._first_port, *_ = (free_port() for _ in range(8))
+        self._first_port, *_ = (free_port() for _ in range(2 * len(ENGINES)))
 
     def start(self, *args, **env):
         command = [SCRIPT, "--job-s", "0.01", "--first-port", str(self._first_port), *args]
@@ -97,10 +99,10 @@ def test_an_engine_that_is_unfit_fails_its_own_arm_alone(rig, fault, cause):
 
 
 def test_a_later_run_uses_the_engine_that_was_kept_and_empties_its_disk(rig, tmp_path):
-    assert rig.run("--keep-engines", "hrrn", DISK_DIR=tmp_path)[1] == 0
-    assert rig.run("hrrn:1", DISK_DIR=tmp_path)[1] == 0
+    assert rig.run("--keep-engines", "hrrn-fast_file", DISK_DIR=tmp_path)[1] == 0
+    assert rig.run("hrrn-fast_file:1", DISK_DIR=tmp_path)[1] == 0
     assert len(rig.events("start")) == len(rig.running()) == 1
-    assert rig.read().keys() == {"hrrn-job-seed0", "hrrn-job-seed1"}
+    assert rig.read().keys() == {"hrrn-fast_file-job-seed0", "hrrn-fast_file-job-seed1"}
     assert rig.events("turn", "/hicache/storage-backend/clear")[-1]["event"] != "turn"
 
 
@@ -114,7 +116,7 @@ def test_a_signal_ends_everything_and_keeps_the_turns_so_far(rig):
     assert (rig.read(), rig.running()) == ({}, [])
 
 
-@pytest.mark.parametrize("args", [["nothing"], ["--bench-flags", "--programs 0"], ["--keep-engines"]])
+@pytest.mark.parametrize("args", [["nothing"], ["--bench-flags", "--programs 0"], ["--keep-engines"], ["q6-disk"]])
 def test_a_mistake_is_refused_before_any_engine_starts(rig, args):
     assert rig.run(*args)[1] == 2
     assert rig.events("start") == []
