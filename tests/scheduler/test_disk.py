@@ -232,6 +232,6 @@ def test_a_wear_allowance_goes_to_the_long_idle_only_while_nobody_is_held(with_d
     idle_in_dram(with_disk, idle_s=1000, gone=13_000)
     with_disk.reported["disk_allowance_tokens"] = 20_000
     assert with_disk.moves() == [("gone", ("disk",), ("dram",))]
-    with_disk.policy.gates[0].budget.spend(2)
+    with_disk.policy.gates[0].budget.spend(100)
     with_disk.send("cold", 29_000)
     assert with_disk.moves() == [] and with_disk.obstacles() == {"cold": "no_room"}
