@@ -12,22 +12,22 @@ function saving({ gain, rebuild_share }, isActive) {
   return { value: `${times}×`, unit: `the output${isActive ? " of stock" : ""}, by estimate`, about };
 }
 
-function room({ agents: present, most_agents }, isActive) {
+function room({ agents: present, most_agents }, isActive, isOverloaded) {
   const [now, most] = [Math.round(present), Math.round(most_agents)];
   const [count, fit] = [Math.abs(most - now), isActive ? "fit" : "would fit"];
   const unit = most < now ? `${agents(count)} too many, by estimate` : `more ${agents(count)}, by estimate`;
   const about = `With about ${whole(now)} at work, ${whole(most)} like them ${fit} within the target wait${isActive ? "" : " under aginfer"}.`;
-  return { value: whole(count), unit, about, isHigh: most < now };
+  return { value: whole(count), unit, about, isHigh: most < now && isOverloaded };
 }
 
-export function showEstimates({ estimates, estimates_unknown, mode }) {
+export function showEstimates({ estimates, estimates_unknown, mode, load }) {
   const isActive = mode === "active";
   const cards = [
     [isActive ? "What aginfer saves" : "What aginfer would save", saving],
     ["Room for more agents", room],
   ];
   writeList(byId("estimates"), "estimate", cards, ([title]) => title, (card, [title, describe]) => {
-    const { value, unit, about, isHigh } = estimates ? describe(estimates, isActive) : { value: "Unknown", unit: "", about: estimates_unknown };
+    const { value, unit, about, isHigh } = estimates ? describe(estimates, isActive, load.is_overloaded) : { value: "Unknown", unit: "", about: estimates_unknown };
     card.classList.toggle("known", Boolean(estimates));
     card.classList.toggle("high", Boolean(isHigh));
     write(card.querySelector("h2"), title);
