@@ -19,12 +19,16 @@ SMALL = Hardware(hbm_tokens=100_000, dram_tokens=200_000)
 FEW, MANY, TARGET_S, RUN_S = 4, 24, 20, 300
 
 
+def workload(programs):
+    settings = Settings(programs=programs, token_divisor=1, time_divisor=0.25, ramp_s=5, window_s=RUN_S)
+    return Workload(synthetic_trace(0, 12_000, 30), settings)
+
+
 @functools.cache
 def page_after(programs, mode="active", hardware=SMALL, codec="none"):
     """And the output, and the longest wait."""
-    settings = Settings(programs=programs, token_divisor=1, time_divisor=0.25, ramp_s=5, window_s=RUN_S)
     setup = Setup(hardware=hardware.coded(codec), policy_settings=PolicySettings(TARGET_S))
-    reading = Watched(Workload(synthetic_trace(0, 12_000, 30), settings), setup, mode, codec).run(RUN_S).read()
+    reading = Watched(workload(programs), setup, mode, codec).run(RUN_S).read()
     return reading, reading["throughput"]["tokens_per_s"], reading["classes"][0]["longest_s"]
 
 
@@ -70,11 +74,18 @@ def test_a_limit_on_wear_that_binds_is_given_with_what_more_would_buy():
 
 @pytest.mark.parametrize("mode", ["active", "observe"])
 def test_rebuilds_that_memory_does_not_explain_are_no_gain_and_no_want_of_memory(mode):
-    settings = Settings(programs=FEW, token_divisor=1, time_divisor=0.25, ramp_s=5)
-    watched = Watched(Workload(synthetic_trace(0, 12_000, 30), settings), Setup(hardware=SMALL), mode).run(60)
+    watched = Watched(workload(FEW), Setup(hardware=SMALL), mode).run(60)
     watched.metrics.history.open.totals["rebuild_s"] += 30
     reading = watched.run(1).read()
     assert reading["estimates"].gain == pytest.approx(1, abs=0.04) and steps(reading) == {}
+
+
+def test_what_was_measured_in_one_mode_is_not_taken_for_the_other():
+    watched = Watched(workload(MANY), Setup(hardware=SMALL), "observe").run(90)
+    assert list(steps(watched.read())) == ["Start scheduling"]
+    watched.loop.mode = "active"
+    reading = watched.run(1).read()
+    assert reading["estimates"] is None and steps(reading) == {}
 
 
 def test_estimates_say_what_they_lack():

@@ -54,6 +54,7 @@ class Watched:
     def _complete(self, view):
         view.state.support = self._support
         view.state.ranks[0].disk_limit_bytes_per_day = self._limit_gb and self._limit_gb * 1e9
+        view.state.ranks[0].disk_bytes_per_token = view.state.bytes_per_token
 
     def run(self, seconds):
         for _ in range(seconds):

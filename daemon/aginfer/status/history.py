@@ -131,8 +131,8 @@ class History:
         self.open = Tally()
         """Events go here, until `close` files them."""
         self.age_s = 0.0
-        self.outage_ended_at_s: float | None = None
-        """The age at which the engine was last seen unable to serve."""
+        self.steady_since_s = 0.0
+        """The age at which the engine was last seen unable to serve, or the mode was changed."""
         self.slots: dict[int, deque[Tally]] = {span_s: deque(maxlen=SLOTS) for span_s in SPANS_S}
         """The oldest first."""
         self.turns: deque[ServedTurn] = deque(maxlen=_MOST_TURNS)
@@ -158,8 +158,7 @@ class History:
 
     @property
     def steady_s(self) -> float:
-        """For how long the engine has been able to serve."""
-        return self.age_s - (self.outage_ended_at_s or 0.0)
+        return self.age_s - self.steady_since_s
 
     def latest_slots(self, seconds: float) -> list[Tally]:
         """The newest first. They are whole, so they may cover a little more, but at most the shortest span."""
@@ -172,7 +171,7 @@ class History:
         return found
 
     def steady_slots(self) -> list[Tally]:
-        """Those since the last outage, the newest first. What an outage caused says nothing of the present."""
+        """The newest first. What an outage or another mode caused says nothing of the present."""
         slots = self.latest_slots(self.steady_s)
         is_straddled = sum(slot.seconds for slot in slots) > self.steady_s + 1e-6
         return slots[:-1] if is_straddled else slots

@@ -8,6 +8,7 @@ from typing import cast
 from aginfer.scheduler.gate import Obstacle
 from aginfer.scheduler.loop import ControlLoop
 from aginfer.scheduler.programs import Turn
+from aginfer.settings import Mode
 from aginfer.status.health import measured_load
 from aginfer.status.memory import engine_output_tokens, hits_by_rank, is_allowance_spent, layers_by_tier
 from aginfer.status.metrics import Metrics
@@ -31,6 +32,7 @@ class Sampler:
         self._loop = loop
         self._metrics = metrics
         self._history = metrics.history
+        self._mode: Mode | None = None
         self._counts: dict[tuple[int, str], float] = {}
 
     async def run(self) -> None:
@@ -55,8 +57,9 @@ class Sampler:
         self._sample_waits(now, seconds)
         self.follow_engine()
         history.close(seconds)
-        if not (view and view.state.ready):
-            history.outage_ended_at_s = history.age_s
+        if not (view and view.state.ready) or loop.mode != (self._mode or loop.mode):
+            history.steady_since_s = history.age_s
+        self._mode = loop.mode
 
     def _sample_waits(self, now: float, seconds: float) -> None:
         loop, tally = self._loop, self._history.open

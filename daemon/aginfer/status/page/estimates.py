@@ -18,7 +18,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from aginfer.protocol import RankState
-from aginfer.scheduler.costs import Costs
+from aginfer.scheduler.costs import SHORTEST_S, Costs
 from aginfer.scheduler.loop import ControlLoop
 from aginfer.scheduler.programs import TrafficClass
 from aginfer.scheduler.view import EngineView, memory_tokens
@@ -64,7 +64,7 @@ class _Model:
         self._tokens = fmean(turn.tokens for turn in turns)
         self._pause_s = fmean(turn.paused_s or 0.0 for turn in turns)
         prefill_s = fmean(costs.first_token_s(turn.tokens, turn.reusable_tokens) for turn in turns)
-        self._own_s = prefill_s + output_tokens * self._tokens * costs.decode_context_s
+        self._own_s = max(SHORTEST_S, prefill_s + output_tokens * self._tokens * costs.decode_context_s)
         """The GPU time that a hit takes from others."""
         self._shared_s = output_tokens * costs.decode_base_s
         """The fixed cost of its decode steps, which a batch pays together."""
@@ -117,7 +117,7 @@ def _keepings(turns: Sequence[ServedTurn], output_tokens: float, costs: Costs) -
 
 
 def estimate(loop: ControlLoop, metrics: Metrics, classes: Iterable[TrafficClass], now: float) -> Estimates | str:
-    """Or what would make them known. They are of the last five minutes, since the last outage."""
+    """Or what would make them known. They go by the last five minutes, or what of those has been steady."""
     history, view, costs, settings = metrics.history, loop.view, loop.policy.costs, loop.policy.settings
     recent = Tally.of(slots := history.steady_slots())
     totals, since = recent.totals, now - min(SPANS_S[0], history.steady_s)

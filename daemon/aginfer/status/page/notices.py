@@ -37,7 +37,7 @@ def counted(count: float, noun: str) -> str:
 
 
 class Status:
-    """Whatever makes /health `degraded` or /ready 503 is named here."""
+    """Whatever makes /health `degraded` is named here."""
 
     def __init__(
         self,

@@ -162,7 +162,7 @@ class Advice:
         if (disk := usage_by_tier(view).get("disk")) is None:
             return "Add a disk tier", "With `--disk-gb` on a fast local drive, KV is read back and not rebuilt."
         if is_wear_limit_reached(view, self._recent):
-            more_bytes = self._recent.per_s("recomputed_tokens") * view.state.bytes_per_token * DAY_S
+            more_bytes = self._recent.per_s("recomputed_tokens") * view.state.ranks[0].disk_bytes_per_token * DAY_S
             limit = f"The disk is at its limit of {_sized(wear_limit_bytes_per_day(view) or 0)} a day."
             buys = f" Up to {_sized(more_bytes)} a day more would replace the rebuilds with reads." * bool(more_bytes)
             remedy = "Raise `--disk-write-gb-per-day`, if the drive can take it."

@@ -3,6 +3,7 @@ import { byId, write, writeList } from "./dom.js";
 import { CAUSES, TIERS, compact, decoded, duration, sentence } from "./format.js";
 
 export const MOST_TURNS = 20;
+const LEAST_S = 0.005;
 const NONE = "No recent turn has this request id or program. It must match in full.";
 
 const joined = (separator, ...parts) => parts.filter(Boolean).join(separator);
@@ -15,11 +16,11 @@ function request({ id, client_request_id, program, class: className, rank, times
 
 function outcome({ outcome: word, duration_s, cause, status }) {
   const verb = word === "held" || word === "running" ? "for" : "after";
-  return [`${sentence(word)} ${verb} ${duration(duration_s)}`, joined(" · ", cause && sentence(cause), status && `status ${status}`)];
+  return [`${sentence(word)} ${verb} ${duration(duration_s)}`, joined(" · ", cause && sentence(cause), status && status !== 200 && `status ${status}`)];
 }
 
 function wait({ held_s, held_for, first_token_s }) {
-  const reasons = Object.entries(held_for).sort(([, one], [, other]) => other - one);
+  const reasons = Object.entries(held_for).filter(([, seconds]) => seconds >= LEAST_S).sort(([, one], [, other]) => other - one);
   return [
     joined(", ", reasons.length ? `Held ${duration(held_s)}` : "Not held", told(first_token_s, (s) => `first token after ${duration(s)}`)),
     joined("; ", ...reasons.map(([cause, seconds]) => `${duration(seconds)}: ${CAUSES[cause]}`)),
@@ -29,7 +30,7 @@ function wait({ held_s, held_for, first_token_s }) {
 function tokens({ prompt_tokens, output_tokens, cached_tokens, tier_tokens, recomputed_tokens, rebuild_s }) {
   const tiers = Object.keys(TIERS).filter((tier) => tier_tokens?.[tier]);
   const found = joined(", ", ...tiers.map((tier) => `${compact(tier_tokens[tier])} from ${TIERS[tier]}`));
-  const rebuilt = recomputed_tokens && `${compact(recomputed_tokens)} rebuilt${rebuild_s ? ` in about ${duration(rebuild_s)}` : ""}`;
+  const rebuilt = recomputed_tokens && `${compact(recomputed_tokens)} rebuilt${rebuild_s >= LEAST_S ? ` in about ${duration(rebuild_s)}` : ""}`;
   return [
     joined(", ", told(prompt_tokens, (count) => `${compact(count)} in`), told(output_tokens, (count) => `${compact(count)} out`)),
     joined(", ", found || told(cached_tokens, (count) => `${compact(count)} cached`), rebuilt),
