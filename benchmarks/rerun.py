@@ -23,6 +23,7 @@ from children import ANSWER_LIMIT_S, Child, Failed, answers, ask, say, wait_for
 from aginfer.cli.launch.gpu import NoAnswer, nvidia_smi
 from aginfer.lab.bench.client import ServerError, connect
 from aginfer.lab.bench.command import bench
+from aginfer.lab.bench.options import workload_options
 from aginfer.lab.bench.probe import probe_idle_costs
 from aginfer.lab.bench.prompts import words
 from aginfer.lab.bench.records import TurnRecord
@@ -278,6 +279,16 @@ def parse_run(text: str) -> Run:
     return Run(arm, int(seed or 0))
 
 
+def check_bench(flags: list[str]) -> None:
+    """A mistyped flag, or a trace that the flags do not suit, is refused before any engine has started."""
+    bench.make_context("aginfer bench", ["--url", "http://127.0.0.1", *flags])
+    lenient = click.command(context_settings={"ignore_unknown_options": True, "allow_extra_args": True})
+    try:
+        lenient(workload_options()(lambda workload: None)).main(flags, standalone_mode=False)
+    except click.ClickException as error:
+        raise click.UsageError(error.format_message()) from None
+
+
 def setting(flag: str, about: str, **extra: Any) -> Any:
     variable = flag.removeprefix("--").replace("-", "_").upper()
     return click.option(flag, help=about, envvar=variable, show_envvar=True, **extra)
@@ -321,9 +332,8 @@ def main(runs: tuple[Run, ...], lone: str | None, **values: Any) -> None:
         raise click.UsageError("Name the traces with --trace or TRACE.")
     if options.keep_engines and len(list(batches(runs, options.together))) > 1:
         raise click.UsageError("With --keep-engines, --together must allow for all the engines of these arms.")
-    # A mistyped flag is refused now, and not after the engines have started.
     for flags in options.scenes.values():
-        bench.make_context("aginfer bench", ["--url", "http://127.0.0.1", *flags])
+        check_bench(["--trace", str(options.trace), *flags])
     options.logs.mkdir(parents=True, exist_ok=True)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)

@@ -116,7 +116,16 @@ def test_a_signal_ends_everything_and_keeps_the_turns_so_far(rig):
     assert (rig.read(), rig.running()) == ({}, [])
 
 
-@pytest.mark.parametrize("args", [["nothing"], ["--bench-flags", "--programs 0"], ["--keep-engines"], ["q6-disk"]])
+@pytest.mark.parametrize(
+    "args",
+    [
+        ["nothing"],
+        ["--bench-flags", "--programs 0"],
+        ["--keep-engines"],
+        ["q6-disk"],
+        ["--bench-flags", "--token-divisor 128"],
+    ],
+)
 def test_a_mistake_is_refused_before_any_engine_starts(rig, args):
     assert rig.run(*args)[1] == 2
     assert rig.events("start") == []
