@@ -52,6 +52,10 @@ class Control:
         self._notifier = notifier
         self._support = support
 
+    @property
+    def is_stopping(self) -> bool:
+        return self._link.stopping
+
     def rank_of(self, context: str) -> int | None:
         """For a request that names no rank, as in observe mode. Its program stays on one, where its KV is."""
         ranks = self._link.ranks

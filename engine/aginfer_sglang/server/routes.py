@@ -1,5 +1,6 @@
 """The /aginfer/ routes."""
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -14,6 +15,8 @@ from aginfer.protocol import TOKEN_HEADER, HintsRequest, MarksRequest, MigrateRe
 from aginfer_sglang.server.control import Control
 
 _PREFIX = "/aginfer/"
+_STOPPING_PATIENCE_S = 3.0
+"""A stopping SGLang ends its schedulers, and then waits for every open call. None may wait for them for ever."""
 
 
 def routes(control: Control, token: str) -> list[Route]:
@@ -27,7 +30,11 @@ def routes(control: Control, token: str) -> list[Route]:
                 return _json({"error": str(error)}, 400)
             except ClientDisconnect:
                 return _json({"error": "the caller left before its request was whole"}, 400)
-            return _json(await handle(body) or {})
+            try:
+                async with asyncio.timeout(_STOPPING_PATIENCE_S if control.is_stopping else None):
+                    return _json(await handle(body) or {})
+            except TimeoutError:
+                return _json({"error": "the engine is stopping"}, 503)
 
         return Route(_PREFIX + name, endpoint, methods=[method])
 
