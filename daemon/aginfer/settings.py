@@ -28,6 +28,7 @@ class Settings:
     record: Path | None = None
     classes: Path | None = None
     gateway_url: str | None = field(default=None, repr=False)
+    """It may hold a password."""
     allow_origins: str | None = None
     keepalive_after_s: float
     drain_s: float

@@ -225,6 +225,9 @@ async def stage_a_replica_that_dies_fails_no_new_request_and_only_its_programs_m
         await asyncio.gather(*(turn(gateway, name, words(20)) for name in names))
         before = await homes(gateway, names)
         assert len(set(before.values())) == 2
+        for route, name in itertools.product(ROUTES, names[:4]):
+            assert (await turn(gateway, name, words(4), route)).headers[REPLICA] == before[name]
+        assert (await gateway.post("/programs/release", json={"program_id": names[0]})).status_code == 404
         doomed.process.kill()
         assert await homes(gateway, names) == dict.fromkeys(names, url_of(survivor))
         async with run_daemon(one.url, port=doomed.base_url.port):

@@ -175,12 +175,7 @@ class _Daemon:
         async with self._client:
             reading = self._reader.run(self._loop, self._on_contact, partial(self._sender.count_failure, "state"))
             jobs = [reading, self._driver.run(), self._sender.run(), self._fuse(), log_summaries(self._queue)]
-            jobs += (
-                self._sampler.run(),
-                self._reloader.run(),
-                self._replica.follow_engine(),
-                self._replica.follow_fleet(),
-            )
+            jobs += self._sampler.run(), self._reloader.run(), self._replica.run()
             if os.environ.get("NOTIFY_SOCKET"):
                 from aginfer.status.systemd import notify_systemd
 

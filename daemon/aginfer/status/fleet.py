@@ -84,20 +84,21 @@ class Replica:
             *([Route("/server_info", self._server_info)] if self._gateway_url else []),
         ]
 
-    async def follow_engine(self) -> None:
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as jobs:
+            jobs.create_task(self._follow_engine())
+            if self._gateway_url:
+                jobs.create_task(self._follow_fleet(self._gateway_url))
+
+    async def _follow_engine(self) -> None:
         """An engine that is stopping exits whenever it idles, so its line is better served by the other replicas."""
         while True:
             await asyncio.sleep(READ_INTERVAL_S)
             if self._gateway.is_present and self._holding.engine_is_stopping:
                 self._holding.empty()
 
-    async def follow_fleet(self) -> None:
-        if self._gateway_url is None:
-            while not self._gateway.is_present:
-                await asyncio.sleep(REVIEW_INTERVAL_S)
-            log.warning("gateway_unknown", hint="a gateway is in front. Give --gateway-url, or no load can be shed")
-            await asyncio.Event().wait()
-        async with httpx.AsyncClient(base_url=self._gateway_url or "", timeout=_TIMEOUT_S, trust_env=False) as client:
+    async def _follow_fleet(self, gateway_url: str) -> None:
+        async with httpx.AsyncClient(base_url=gateway_url, timeout=_TIMEOUT_S, trust_env=False) as client:
             while True:
                 await asyncio.sleep(REVIEW_INTERVAL_S)
                 self._holding.placement.review(await self._read_loads(client))
@@ -122,6 +123,8 @@ class Replica:
         return json_response({"ready": is_ready}, 200 if is_ready else 503)
 
     async def _loads(self, _: Request) -> Response:
+        if not (self._gateway.is_present or self._gateway_url):
+            log.warning("gateway_unknown", hint="a gateway is in front. Give --gateway-url, or no load can be shed")
         self._gateway.on_asked_for_load()
         is_leaving = self._holding.is_draining or self._holding.engine_is_stopping or self._loop.view is None
         report = _LEAVING if is_leaving else self._holding.placement.report()
