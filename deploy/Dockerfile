@@ -1,36 +1,52 @@
-# From the repository's root:
-#   docker build -f deploy/Dockerfile --target daemon -t aginfer-daemon:0.2.0 .
-#   docker build -f deploy/Dockerfile --target engine -t aginfer-engine:0.2.0 .
+# From the repository's root, for TARGET in daemon, engine and gateway:
+#   docker build -f deploy/Dockerfile --target TARGET -t aginfer-TARGET:0.2.0 .
+# In a folder that `aginfer files` wrote there is no source. Add `--build-context wheel=FOLDER`, with the wheel in it.
 
-FROM python:3.11-slim-bookworm AS wheel
+ARG SGLANG_IMAGE=lmsysorg/sglang:v1.0.1
+
+FROM python:3.11-slim-bookworm AS build
 WORKDIR /source
-COPY pyproject.toml README.md ./
+COPY pyproject.toml README.md requirements.lock requirements-cpu.lock ./
 COPY daemon daemon
+COPY deploy deploy
 COPY engine engine
+COPY examples examples
 RUN pip wheel --no-deps --wheel-dir /wheels .
 
-# A devel image, since SGLang compiles kernels as it starts.
-FROM nvidia/cuda:13.0.1-devel-ubuntu24.04 AS engine
+FROM scratch AS wheel
+COPY --from=build /wheels /
+
+FROM ${SGLANG_IMAGE} AS engine
+# curl is for the probes, and the rest for the page hasher that SGLang compiles when the disk tier starts.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends curl g++ libnuma1 libssl-dev ninja-build python3-dev python3-venv \
-    && rm -rf /var/lib/apt/lists/* \
-    && useradd --uid 10001 --user-group --create-home --home-dir /var/cache/aginfer aginfer \
-    && python3 -m venv /opt/aginfer
-ENV PATH=/opt/aginfer/bin:$PATH
-RUN --mount=source=requirements.lock,target=/requirements.lock \
-    pip install --no-cache-dir --constraint /requirements.lock sglang==1.0.1 \
-    --extra-index-url https://download.pytorch.org/whl/cu134
-RUN --mount=from=wheel,source=/wheels,target=/wheels --mount=source=requirements.lock,target=/requirements.lock \
-    pip install --no-cache-dir --constraint /requirements.lock /wheels/*.whl
+    && apt-get install -y --no-install-recommends curl g++ libssl-dev ninja-build \
+    && rm -rf /var/lib/apt/lists/*
+RUN --mount=from=wheel,target=/wheels --mount=source=requirements.lock,target=/requirements.lock \
+    python3 -m pip install --no-cache-dir --break-system-packages --constraint /requirements.lock /wheels/*.whl
+# FlashInfer makes links inside its own package as it loads a model.
+RUN useradd --uid 10001 --user-group --create-home --home-dir /var/cache/aginfer aginfer \
+    && find / -xdev -type d -path '*/flashinfer_cubin/cubins*' -exec chown aginfer {} +
 USER 10001
-# Otherwise a container that was given no GPU would serve on the CPU.
-ENV AGINFER_DEVICE=gpu
+WORKDIR /var/cache/aginfer
+# Without AGINFER_DEVICE, a container that was given no GPU would serve on the CPU.
+ENV HOME=/var/cache/aginfer AGINFER_DEVICE=gpu
+# SGLang's image is made for root, so the build fails here if this user cannot run its Python.
+RUN aginfer --version
 ENTRYPOINT ["aginfer"]
 CMD ["serve", "--host", "0.0.0.0"]
 
+# These two have no SGLang to disagree with, so they take the lock that also pins the extras.
+FROM python:3.11-slim-bookworm AS gateway
+RUN --mount=source=requirements-cpu.lock,target=/requirements.lock \
+    pip install --no-cache-dir --constraint /requirements.lock smg
+COPY --chmod=755 deploy/gateway/launch /usr/local/bin/launch
+USER 10001
+EXPOSE 8200
+ENTRYPOINT ["launch"]
+
 FROM python:3.11-slim-bookworm AS daemon
-RUN --mount=from=wheel,source=/wheels,target=/wheels --mount=source=requirements.lock,target=/requirements.lock \
-    pip install --no-cache-dir --constraint /requirements.lock /wheels/*.whl
+RUN --mount=from=wheel,target=/wheels --mount=source=requirements-cpu.lock,target=/requirements.lock \
+    pip install --no-cache-dir --constraint /requirements.lock "$(echo /wheels/*.whl)[otel]"
 USER 10001
 ENV AGINFER_HOST=0.0.0.0
 EXPOSE 8300

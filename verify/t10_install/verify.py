@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from harness.daemons import DaemonClient
-from harness.processes import Process, free_port, scratch
+from harness.processes import AGINFER, Process, free_port, scratch
 from harness.stages import main, until
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -31,6 +31,14 @@ def environment():
     return folder
 
 
+def check_files_match_the_checkout():
+    written = [scratch(), scratch()]
+    run("env", "--unset=PYTHONPATH", environment() / "bin/aginfer", "files", written[0])
+    run(*AGINFER, "files", written[1])
+    run("diff", "--recursive", *written)
+    assert os.access(written[0] / "deploy/gateway/launch", os.X_OK)
+
+
 async def stage_git_url_without_sglang():
     if not (ROOT / ".git").exists():
         raise unittest.SkipTest("this is not a git checkout")
@@ -46,6 +54,7 @@ async def stage_wheel_serves_the_default_model():
     run(pip, "wheel", "--no-deps", "--wheel-dir", wheels, ROOT)
     run(pip, "uninstall", "--yes", "aginfer")
     run(pip, "install", "--no-compile", *wheels.iterdir())
+    check_files_match_the_checkout()
     # SGLang and torch are lent by this environment, behind the new one's own packages.
     (next(environment().glob("lib/*/site-packages")) / "lent.pth").write_text(sysconfig.get_path("purelib"))
 

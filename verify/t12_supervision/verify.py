@@ -18,16 +18,14 @@ import zipfile
 from pathlib import Path
 
 import httpx
-import kubernetes_validate
 import psutil
 import yaml
 from aiohttp import web
 
-from aginfer.cli import main as cli
-from aginfer.cli.doctor.memory import check_memory
-from aginfer.cli.doctor.system import check_shared_memory
 from aginfer.cli.launch.host import search_path
 from harness.clients import Client, tokens
+from harness.cluster import containers
+from harness.commands import parse
 from harness.daemons import run_daemon, serving
 from harness.engines import shared_engine
 from harness.fake_engine import CHAT, fake_engine
@@ -37,7 +35,6 @@ from harness.stages import main, until
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
-H200_POOL_GB, PROCESSES_BYTES = 120, 16 << 30
 SECRET_PROMPT, SECRET_KEY = "the launch codes", "sk-very-secret"
 
 
@@ -49,12 +46,6 @@ def tool(name):
 
 def installed_here(path):
     return path.read_text().replace("/opt/aginfer/bin", sysconfig.get_path("scripts"))
-
-
-def parse(arguments):
-    """The settings that the real command line makes of some arguments. It raises on any that it does not know."""
-    name, *rest = arguments
-    return cli.get_command(None, name).make_context(name, rest).params
 
 
 async def stage_systemd_units_are_valid():
@@ -88,7 +79,7 @@ async def stage_each_pair_shares_the_place_of_its_token():
     for container in pod_containers():
         (folder,) = (variable["value"] for variable in container["env"] if variable["name"] == "XDG_STATE_HOME")
         assert {"name": "state", "mountPath": folder} in container["volumeMounts"]
-    assert re.findall("^USER .*", (DEPLOY / "Dockerfile").read_text(), re.MULTILINE) == ["USER 10001"] * 2
+    assert re.findall("^USER .*", (DEPLOY / "Dockerfile").read_text(), re.MULTILINE) == ["USER 10001"] * 3
 
 
 @contextlib.contextmanager
@@ -136,44 +127,9 @@ async def stage_lost_notify_socket_is_survived():
         assert (await daemon.post("/v1/chat/completions", json=CHAT)).status_code == 200
 
 
-def manifests():
-    return list(yaml.safe_load_all((DEPLOY / "kubernetes/deployment.yaml").read_text()))
-
-
 def pod_containers():
-    pod = manifests()[0]["spec"]["template"]["spec"]
-    return *pod["initContainers"], *pod["containers"]
-
-
-async def stage_pod_fits_the_schema_and_the_commands():
-    for document in manifests():
-        for version in ("1.29", "1.34"):
-            kubernetes_validate.validate(document, version, strict=True)
-    daemon, engine = pod_containers()
-    assert daemon["restartPolicy"] == "Always"
-    [disk_dir] = parse(engine["args"])["disk_dir"]
-    for container, path in ((daemon, parse(daemon["args"])["dump_dir"]), (engine, disk_dir)):
-        assert any(path.is_relative_to(mount["mountPath"]) for mount in container["volumeMounts"])
-    deployment, service = manifests()
-    labels = deployment["spec"]["template"]["metadata"]["labels"]
-    assert deployment["spec"]["selector"]["matchLabels"] == service["spec"]["selector"] == labels
-
-
-async def stage_pod_fits_its_card():
-    def size_bytes(quantity):
-        return int(quantity[:-2]) << {"Mi": 20, "Gi": 30}[quantity[-2:]]
-
-    pod, containers = manifests()[0]["spec"]["template"]["spec"], pod_containers()
-    assert pod["nodeSelector"] == {"nvidia.com/gpu.product": "NVIDIA-H200"}
-    volumes = {volume["name"]: size_bytes(volume["emptyDir"]["sizeLimit"]) for volume in pod["volumes"]}
-    options, memory_bytes = parse(containers[1]["args"]), size_bytes(containers[1]["resources"]["limits"]["memory"])
-    dram_gb = float(options["sglang_flags"][0].removeprefix("--hicache-size="))
-    assert dram_gb > H200_POOL_GB
-    assert check_memory(options["sglang_flags"], memory_bytes - volumes["shm"] - PROCESSES_BYTES).level == "ok"
-    assert check_shared_memory(volumes.pop("shm")).level == "ok"
-    assert 2 * (H200_POOL_GB + dram_gb) <= options["disk_gb"] < volumes["kv"] / 1e9
-    requested = sum(size_bytes(container["resources"]["requests"]["ephemeral-storage"]) for container in containers)
-    assert requested > sum(volumes.values())
+    *_, deployment = yaml.safe_load_all((DEPLOY / "kubernetes/deployment.yaml").read_text())
+    return containers(deployment).values()
 
 
 async def stage_liveness_fails_while_the_detokenizer_hangs():
@@ -222,7 +178,7 @@ async def stage_pod_engine_probes_and_hook_run():
     tool("curl")
     _, container = pod_containers()
     shared, env = shared_engine(), NO_TOKEN | {"XDG_STATE_HOME": str(scratch()), "PATH": search_path()}
-    async with fake_engine() as engine, run_daemon(engine.url, env=env) as daemon:
+    async with fake_engine() as engine, run_daemon(engine.url, env=env, healthy=False) as daemon:
         for action in (container["startupProbe"], container["livenessProbe"], container["lifecycle"]["preStop"]):
             command = json.dumps(action["exec"]["command"]).replace("sleep 5; ", "")
             command = command.replace("http://127.0.0.1:30000", shared.url)
@@ -230,12 +186,14 @@ async def stage_pod_engine_probes_and_hook_run():
             with Process(json.loads(command), env | {"no_proxy": "*"}) as process:
                 await until(lambda: not process.alive, "the command ends")
                 assert process.popen.returncode == 0
-        assert json.loads(process.log) == {"aborted": 0}
+        await until(lambda: not daemon.process.alive, "the hook has drained the daemon")
+        assert daemon.process.popen.returncode == 0
 
 
 async def stage_dockerfile_copies_enough_for_a_whole_wheel():
     source, wheels = scratch(), scratch()
-    for line in (DEPLOY / "Dockerfile").read_text().splitlines():
+    (stage,) = (text for text in (DEPLOY / "Dockerfile").read_text().split("\nFROM ") if "pip wheel" in text)
+    for line in stage.splitlines():
         for name in line.split()[1:-1] if line.startswith("COPY ") else ():
             (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
     with Process([sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", wheels, source]) as pip:

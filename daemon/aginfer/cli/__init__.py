@@ -6,6 +6,7 @@ import click
 
 _COMMANDS = {
     **dict.fromkeys(("serve", "daemon", "engine", "doctor", "token"), "aginfer.cli.services"),
+    "files": "aginfer.cli.files",
     "plan": "aginfer.lab.plan.command",
     "bench": "aginfer.lab.bench.command",
     "simulate": "aginfer.lab.simulator.command",
