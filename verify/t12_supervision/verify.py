@@ -123,7 +123,7 @@ async def stage_systemd_hears_stopping_and_watchdog_during_the_drain():
 async def stage_lost_notify_socket_is_survived():
     env = {"NOTIFY_SOCKET": str(scratch() / "missing")}
     async with fake_engine() as engine, run_daemon(engine.url, env=env) as daemon:
-        assert "systemd_not_notified" in daemon.process.log
+        await until(lambda: "systemd_not_notified" in daemon.process.log, "the loss is logged")
         assert (await daemon.post("/v1/chat/completions", json=CHAT)).status_code == 200
 
 

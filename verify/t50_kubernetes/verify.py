@@ -55,8 +55,9 @@ async def stage_the_lone_manifest_is_what_the_chart_renders():
     rendered = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert (CHART / "kubernetes/deployment.yaml").read_text() == rendered, "run scripts/render-manifest"
     # A selector cannot change, and the manifest is applied over that of earlier releases.
-    *_, deployment = yaml.safe_load_all(rendered)
+    *_, service, deployment = yaml.safe_load_all(rendered)
     assert deployment["spec"]["selector"] == {"matchLabels": {"app.kubernetes.io/name": "aginfer"}}
+    assert service["spec"]["selector"].items() <= labels_of(deployment).items()
 
 
 async def stage_the_chart_and_the_images_are_of_this_release():
