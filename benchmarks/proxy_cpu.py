@@ -28,8 +28,8 @@ from aginfer.status.metrics import Gauges, Metrics
 from harness.daemons import DaemonClient, run_daemon, serving
 from harness.processes import Process, free_port
 
-ROUNDS = 7
-STREAMS, EVENTS = 128, 40
+ROUNDS = 19
+STREAMS, EVENTS = 128, 10
 CLASSES = 1000
 _PROGRAMS = itertools.count()
 """The engine reports no KV for a stream, so one that came back would be held as cold."""
@@ -58,8 +58,8 @@ async def streams(url: str) -> int:
 
 
 WORK = {
-    "A turn of 2 KB": lambda url: turns(url, "small", 500),
-    "A turn of 400 KB": lambda url: turns(url, "large", 100),
+    "A turn of 2 KB": lambda url: turns(url, "small", 250),
+    "A turn of 400 KB": lambda url: turns(url, "large", 40),
     f"A stream of {EVENTS} events, among {STREAMS}": streams,
 }
 

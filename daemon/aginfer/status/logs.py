@@ -124,9 +124,9 @@ def logging_in_background(count_lost: Callable[[int], None]) -> Iterator[None]:
 
 
 def log_turn(record: TurnRecord, _: Entry) -> None:
-    """Through structlog, a line would cost a tenth of what relaying its turn does."""
+    """There is a line for every turn, so it skips structlog unless a person is reading."""
     if _stderr.is_terminal:
         fields = msgspec.to_builtins(record)
-        log.info(**{name: value for name, value in fields.items() if value})
+        log.info(**{name: value for name, value in fields.items() if value not in (None, {})})
     elif _stderr.takes_turns and _stderr.writer:
         _stderr.writer.put(msgspec.json.encode(record) + b"\n", is_routine=True)

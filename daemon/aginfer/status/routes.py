@@ -1,4 +1,4 @@
-"""The daemon's own routes: probes, metrics, and control under /aginfer/."""
+"""The daemon's own routes: health, metrics, and control under /aginfer/."""
 
 import time
 from collections.abc import Awaitable, Callable, Iterable
@@ -97,7 +97,6 @@ class ControlRoutes:
         ]
         return [
             Route("/health", self._health_probe),
-            Route("/ready", self._ready_probe),
             Route("/metrics", self._metrics_page),
             Route("/aginfer/event", self.guard(self._event), methods=["POST"]),
             *(
@@ -116,10 +115,6 @@ class ControlRoutes:
 
     async def _health_probe(self, _: Request) -> Response:
         return json_response(self._health.report())
-
-    async def _ready_probe(self, _: Request) -> Response:
-        ready = self._health.engine_ready
-        return json_response({"ready": ready}, 200 if ready else 503)
 
     async def _metrics_page(self, _: Request) -> Response:
         return Response(await self._metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
