@@ -104,6 +104,7 @@ async def stage_the_default_stays_plain_on_all_ranks_if_the_kernels_fail_their_t
 async def stage_a_typed_codec_that_fails_its_trial_stops_the_start():
     only_if_slow()
     command = [*AGINFER, "engine", "--device", "cpu", "--model", spiky_model(), "--port", free_port()]
+    command += "--aginfer-notify-url", f"http://127.0.0.1:{free_port()}"
     env = SITE | WITH_KERNELS | NO_DISK | {"VERIFY_NO_INTERPRETER": "0"}
     with Process([*command, "--kv-codec", "exact", "--", *BF16], env) as process:
         await until(lambda: not process.alive, "the engine has stopped", 200)

@@ -107,12 +107,12 @@ class Coding:
         return _build(source, label, given["host_to_device_ratio"], 0, given.get("host_token_capacity"))
 
     def _source(self, label: str, pools: Sequence[Any], page_size: int) -> Source | None:
-        """Ranks must have pools of one size, so if one cannot code a pool, none does. Nor do they after the first."""
+        """Ranks must have pools of one size, so if one of them cannot code a pool, none does."""
+        # Other pools are coded only if the first one is.
         if self._outcomes and not self._first:
             return None
         try:
-            source, own_cause = Source.of(self._asked, pools, page_size, self._holders), None
-            _check(source)
+            source, own_cause = self._tried(pools, page_size), None
         except Exception as error:
             own_cause = str(error) if isinstance(error, Uncodable) else f"it could not be examined: {error!r}"
         if not (cause := next(filter(None, get_parallel().tp_group.all_gather_object(own_cause)), None)):
@@ -125,6 +125,15 @@ class Coding:
         else:
             self.why_none = cause
         return None
+
+    def _tried(self, pools: Sequence[Any], page_size: int) -> Source:
+        if obstacle := obstacle_in(get_server_args()):
+            raise Uncodable(obstacle)
+        source = Source.of(self._asked, pools, page_size, self._holders)
+        layout, device = source.layout, str(source.device)
+        if isinstance(layout, ExactLayout) and source.uses_kernels and (failure := trial.failure(layout, device)):
+            raise Uncodable(f"its kernels failed their trial on {device}: {failure}")
+        return source
 
     def _attach_store(self, stock: Hook, controller: Any, storage_backend: str, *args: Any, **kwargs: Any) -> Any:
         if self._first and storage_backend not in _STORES:
@@ -146,14 +155,6 @@ class Coding:
                     _log.warning(_OVERFLOWED, self._overflows)
                 return None
         return stock(controller, host_indices, *args, **kwargs)
-
-
-def _check(source: Source) -> None:
-    if obstacle := obstacle_in(get_server_args()):
-        raise Uncodable(obstacle)
-    layout, device = source.layout, str(source.device)
-    if isinstance(layout, ExactLayout) and source.uses_kernels and (failure := trial.failure(layout, device)):
-        raise Uncodable(f"its kernels failed their trial on {device}: {failure}")
 
 
 def _build(source: Source, label: str, ratio: float, size_gb: float, tokens: int | None = None) -> CodedHostPool:
