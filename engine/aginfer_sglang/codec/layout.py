@@ -113,7 +113,7 @@ class ExactParts(NamedTuple):
     """For each tile, a byte for each channel, or in a page of under 64 tokens for each few."""
     lower_halves: slice
     """Of float32 numbers, whose upper halves are coded as bfloat16."""
-    count: slice
+    escape_count: slice
     """How many numbers escaped, as an int32. If the reserve is smaller, the page has overflowed and cannot be read."""
     escapes: slice
     """The reserve. An escape is an int32: a place in its tile, above the number's 16 bits."""

@@ -25,7 +25,7 @@ def pages_of(slots: Tensor, page_size: int) -> Tensor:
 
 def escape_counts(layout: ExactLayout, host: Tensor, slots: Tensor) -> Tensor:
     """For each page of these slots. One with more than `layout.reserve` must not be decoded."""
-    return host[:, layout.parts.count].view(torch.int32)[pages_of(slots, layout.page_size), 0]
+    return host[:, layout.parts.escape_count].view(torch.int32)[pages_of(slots, layout.page_size), 0]
 
 
 class ExactReference:
@@ -35,7 +35,7 @@ class ExactReference:
         parts, tiles, width = layout.parts, layout.layers * layout.layer_tiles, layout.tile_width
         self._words = host[:, parts.words].view(torch.int16).unflatten(1, (tiles, 3, -1, width))
         self._bases = host[:, parts.bases].unflatten(1, (tiles, -1))
-        self._count = host[:, parts.count].view(torch.int32)
+        self._count = host[:, parts.escape_count].view(torch.int32)
         self._escapes = host[:, parts.escapes].view(torch.int32)
         self._spans = host[:, parts.spans].view(torch.int32).unflatten(1, (tiles, 2))
         self._halves = layout.item_bytes // 2

@@ -44,7 +44,7 @@ class ExactKernels(Kernels):
 
     @override
     def _stage(self, device_slots: Tensor, staging: Tensor, staging_slots: Tensor) -> None:
-        staging[:, self._layout.parts.count].zero_()
+        staging[:, self._layout.parts.escape_count].zero_()
         self._launch(_encode, A_BLOCK_A_TILE, range(self._layout.layers), device_slots, staging, staging_slots)
 
     def _launch(
