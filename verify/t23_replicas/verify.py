@@ -173,6 +173,9 @@ async def stage_when_all_are_overloaded_nobody_moves_and_a_stopping_replica_fail
             check_refusal(await request, CHAT, 503)
         other_engine.finish.set()
 
+        assert (await one.post("/aginfer/drain", headers={"x-aginfer-token": "wrong"})).status_code == 401
+        assert (await one.post("/aginfer/drain", json={"class": "batch"})).status_code == 400
+        assert await one.answers("/ready")
         draining = asyncio.create_task(one.call("POST", "/aginfer/drain"))
         for request in requests.values():
             assert (await request).raise_for_status().headers[REPLICA] == url_of(other)

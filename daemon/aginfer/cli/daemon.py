@@ -117,10 +117,7 @@ class _Daemon:
         status = Status(self._loop, self._reader, self._sender, metrics, lambda: self._reloader.fault)
         feed = Route("/aginfer/page", control.guard(Feed(self._loop, metrics, status, self._classes).serve))
         turns = TurnRoutes(self._loop, journal, usage, self._classes).routes(control.guard)
-        holding, gateway = self._proxy.holding, self._proxy.gateway
-        self._replica = Replica(
-            self._loop, self._health, holding, gateway, self._client, settings.gateway_url, self._stop
-        )
+        self._replica = Replica(self._loop, self._health, self._proxy, self._client, settings.gateway_url, self._stop)
         config = uvicorn.Config(
             App(
                 [

@@ -13,8 +13,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from aginfer.proxy.errors import json_response
-from aginfer.proxy.gateway import Gateway
-from aginfer.proxy.holding import Holding
+from aginfer.proxy.routes import Proxy
 from aginfer.scheduler.loop import ControlLoop
 from aginfer.scheduler.placement import REVIEW_INTERVAL_S, Report
 from aginfer.scheduler.settings import READ_INTERVAL_S
@@ -25,6 +24,7 @@ log = structlog.get_logger()
 
 _LEAVING = Report(load=1000.0)
 """So that nothing more is sent here while the gateway has yet to notice."""
+_MAX_BODY_BYTES = 1024
 _TIMEOUT_S = 2 * REVIEW_INTERVAL_S
 
 
@@ -61,16 +61,16 @@ class Replica:
         self,
         loop: ControlLoop,
         health: Health,
-        holding: Holding,
-        gateway: Gateway,
+        proxy: Proxy,
         engine: httpx.AsyncClient,
         gateway_url: str | None,
         stop: Callable[[], None],
     ) -> None:
         self._loop = loop
         self._health = health
-        self._holding = holding
-        self._gateway = gateway
+        self._holding = proxy.holding
+        self._gateway = proxy.gateway
+        self._uploads = proxy.uploads
         self._engine = engine
         self._gateway_url = gateway_url
         self._stop = stop
@@ -138,8 +138,10 @@ class Replica:
         except (httpx.HTTPError, msgspec.DecodeError):
             raise HTTPException(503, "the engine has not named its model") from None
 
-    async def _drain(self, _: Request) -> Response:
+    async def _drain(self, request: Request) -> Response:
         """It is SIGTERM, with an answer once the engine is no longer needed."""
+        if request.query_params or (await self._uploads.read(request, _MAX_BODY_BYTES)).strip() not in (b"", b"{}"):
+            raise HTTPException(400, "this route stops the whole daemon, and takes no fields")
         self._stop()
         await self._gateway.until_it_has_noticed()
         while self._loop.tracker.in_engine:
