@@ -1,15 +1,15 @@
-"""The daemon's CPU time for the work that proxy_cost.py gives it. Unlike that one, it can run on a busy machine.
+"""The instructions that the daemon runs for the work that proxy_cost.py gives it, and the time that a scrape takes.
 
-The daemons take turns, round after round, so that they meet the same conditions. docs/overhead.md has the figures.
+Valgrind counts the instructions, so a busy machine hardly moves them. docs/overhead.md has the figures.
 """
 
 import argparse
 import asyncio
-import contextlib
-import itertools
-import statistics
+import os
+import subprocess
 import sys
 import time
+from collections.abc import Awaitable
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -25,20 +25,11 @@ from aginfer.scheduler.programs import TrafficClass
 from aginfer.scheduler.settings import PolicySettings
 from aginfer.scheduler.tracker import Tracker
 from aginfer.status.metrics import Gauges, Metrics
-from harness.daemons import DaemonClient, run_daemon, serving
-from harness.processes import Process, free_port
+from harness.daemons import serving
+from harness.processes import AGINFER, Process, free_port, scratch
 
-ROUNDS = 19
-STREAMS, EVENTS = 128, 10
+STREAMS, EVENTS = 64, 40
 CLASSES = 1000
-_PROGRAMS = itertools.count()
-"""The engine reports no KV for a stream, so one that came back would be held as cold."""
-
-
-def cpu_s(daemon: DaemonClient) -> float:
-    """Of all its threads."""
-    threads = Path(f"/proc/{daemon.process.popen.pid}/task").iterdir()
-    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
 
 
 async def turns(url: str, program: str, count: int) -> int:
@@ -53,13 +44,13 @@ async def streams(url: str) -> int:
         async with Connection.to(url) as connection:
             await connection.ask(turn(f"stream-{number}", 1000, tokens=EVENTS))
 
-    await asyncio.gather(*map(stream, itertools.islice(_PROGRAMS, STREAMS)))
+    await asyncio.gather(*map(stream, range(STREAMS)))
     return STREAMS
 
 
 WORK = {
     "A turn of 2 KB": lambda url: turns(url, "small", 250),
-    "A turn of 400 KB": lambda url: turns(url, "large", 40),
+    "A turn of 400 KB": lambda url: turns(url, "large", 20),
     f"A stream of {EVENTS} events, among {STREAMS}": streams,
 }
 
@@ -69,28 +60,48 @@ async def collect(request: web.Request) -> web.Response:
     return web.Response()
 
 
+async def instructions(engine_url: str, env: dict[str, str]) -> list[float]:
+    """For each kind of work, in all threads, less what the daemon would have run in that time with nothing to do."""
+    port, folder = free_port(), scratch()
+    url = f"http://127.0.0.1:{port}"
+    valgrind = "valgrind", "--tool=callgrind", "--instr-atstart=no", f"--callgrind-out-file={folder}/counts"
+    command = *valgrind, *AGINFER, "daemon", "--engine-url", engine_url, "--port", port, "--target-wait-s", 3600
+
+    async def control(flag: str) -> None:
+        tool = ["callgrind_control", flag, str(daemon.popen.pid)]
+        await asyncio.to_thread(subprocess.run, tool, capture_output=True, check=True)
+
+    async def counted(work: Awaitable[int]) -> tuple[int, float, int]:
+        await control("--zero")
+        started_at, count = time.monotonic(), await work
+        # The last records and spans are still to be written.
+        await asyncio.sleep(0.2)
+        await control("--dump")
+        dump = max(folder.glob("counts.*"), key=os.path.getmtime).read_text()
+        return int(dump.partition("\nsummary: ")[2].split()[0]), time.monotonic() - started_at, count
+
+    with Process(command, env) as daemon:
+        await asyncio.to_thread(daemon.wait_for_url, f"{url}/ready")
+        await turns(url, "small", 30)
+        await control("--instr=on")
+        await turns(url, "small", 10)
+        idle, idle_s, _ = await counted(asyncio.sleep(2, 1))
+        counts = [await counted(work(url)) for work in WORK.values()]
+    return [(total - idle * seconds / idle_s) / count for total, seconds, count in counts]
+
+
 async def compare(other: Path | None) -> None:
-    async with contextlib.AsyncExitStack() as stack:
-        engine_url = f"http://127.0.0.1:{(port := free_port())}"
-        stack.enter_context(Process([sys.executable, proxy_rig.__file__, port])).wait_for_url(f"{engine_url}/health")
-        collector = await stack.enter_async_context(serving(collect, free_port()))
-        environments = {str(other): {"PYTHONPATH": str(other / "daemon")}} if other else {}
-        traced = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector, "OTEL_BSP_SCHEDULE_DELAY": "100"}
-        environments |= {"aginfer": {}, "With traces": traced}
-        daemons = {
-            name: await stack.enter_async_context(run_daemon(engine_url, "--target-wait-s", 3600, env=env))
-            for name, env in environments.items()
-        }
-        print(f"| CPU time, in ms | {' | '.join(daemons)} |\n|---|{'--:|' * len(daemons)}")
-        for row, work in WORK.items():
-            samples_s: dict[str, list[float]] = {name: [] for name in daemons}
-            for _ in range(ROUNDS):
-                for name, daemon in daemons.items():
-                    before_s, count = cpu_s(daemon), await work(str(daemon.base_url))
-                    # The last records and spans are still to be written.
-                    await asyncio.sleep(0.15)
-                    samples_s[name].append((cpu_s(daemon) - before_s) / count)
-            print(f"| {row} | {' | '.join(f'{statistics.median(each) * 1000:.3f}' for each in samples_s.values())} |")
+    engine_url = f"http://127.0.0.1:{(port := free_port())}"
+    with Process([sys.executable, proxy_rig.__file__, port]) as engine:
+        engine.wait_for_url(f"{engine_url}/health")
+        async with serving(collect, free_port()) as collector:
+            traced = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector, "OTEL_BSP_SCHEDULE_DELAY": "200"}
+            environments = {str(other): {"PYTHONPATH": str(other / "daemon")}} if other else {}
+            environments |= {"aginfer": {}, "With traces": traced}
+            columns = [await instructions(engine_url, env) for env in environments.values()]
+    print(f"| Millions of instructions | {' | '.join(environments)} |\n|---|{'--:|' * len(columns)}")
+    for row, *counts in zip(WORK, *columns, strict=True):
+        print(f"| {row} | {' | '.join(f'{count / 1e6:.2f}' for count in counts)} |")
 
 
 async def scrape() -> None:

@@ -30,9 +30,10 @@ class _Sums:
 
     def add(self, record: TurnRecord, entry: Entry) -> None:
         self.turns[record.outcome] += 1
-        # An engine may have begun on a turn that was cancelled before it had answered at all.
-        has_run = record.status == 200 or record.outcome == "cancelled" or (entry.turn and entry.turn.events)
-        if (turn := entry.turn) is None or turn.admitted_at is None or not has_run:
+        if (turn := entry.turn) is None or turn.admitted_at is None:
+            return
+        # The engine did nothing for a turn that it refused, or that never reached it.
+        if record.outcome == "failed" and record.status != 200 and not turn.events:
             return
         for index, value in enumerate((record.prompt_tokens, record.cached_tokens, record.output_tokens, record.gpu_s)):
             if value is None:
