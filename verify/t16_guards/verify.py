@@ -71,7 +71,8 @@ async def stage_a_stranger_is_refused_unread_and_leaves_nothing():
                     # No byte of the body is ever sent.
                     request = head(route.encode(), b"content-length: 9", b"x-aginfer-program: adopted", extra)
                     check_refusal(reply := await exchange(daemon, request), route, 401)
-                    assert not any(name.startswith("x-aginfer") for name in reply.headers)
+                    own = [name for name in reply.headers if name.startswith("x-aginfer")]
+                    assert own == ["x-aginfer-request-id"] * (route in ROUTES)
             async with connection(daemon) as (reader, writer):
                 writer.write(head(b"/generate", b"transfer-encoding: chunked") + b"0\r\n%s\r\n\r\n" % AUTHORISED)
                 writer.write(message(b"/programs/release", {"program_id": "adopted", "padding": "x" * 1_000_000}))
