@@ -6,6 +6,7 @@ in `-fp8`. The costs come from the model's shape and the card alone. Seeds of on
 
 import argparse
 import json
+import math
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -14,16 +15,20 @@ from statistics import fmean
 import msgspec
 from msgspec.structs import replace
 
+from aginfer.lab.bench.records import TurnRecord
 from aginfer.lab.bench.result import Result
+from aginfer.lab.bench.score import percentile, score
 from aginfer.lab.bench.workload import Workload
 from aginfer.lab.plan.cards import find_card
 from aginfer.lab.plan.costs import estimate_costs
 from aginfer.lab.plan.demand import demand_of
 from aginfer.lab.plan.errors import PlanError
-from aginfer.lab.plan.memory import lay_out
+from aginfer.lab.plan.hub import Checkpoint
+from aginfer.lab.plan.memory import Layout
 from aginfer.lab.plan.model import Figures, model_of
-from aginfer.lab.plan.trial import Arm, run_trial
-from aginfer.lab.simulator.run import POLICIES, Setup, run
+from aginfer.lab.plan.search import Goal, Search
+from aginfer.lab.plan.trial import Arm, Trial, run_trial
+from aginfer.lab.simulator.run import POLICIES, Setup, replay
 from aginfer.lab.traces.load import load_trace
 from aginfer.lab.traces.model import Trace, TraceError
 from aginfer.protocol import CODEC_BITS
@@ -39,6 +44,7 @@ RIG = {
     "vocab_size": 49_152,
 }
 POOLS = {"hbm_tokens": 250_000, "dram_tokens": 500_000}
+_MOST_AGENTS = 1000
 
 
 def read_runs(folder: Path, source: str) -> dict[tuple[int, str, Path], list[Result]]:
@@ -59,7 +65,8 @@ def read_runs(folder: Path, source: str) -> dict[tuple[int, str, Path], list[Res
 
 
 def arm_of(result: Result, context_tokens: float, backend: str | None, *, is_fp8: bool = False) -> Arm:
-    layout = lay_out(find_card(result.hardware or ""), model_of(RIG, Figures()), 1, None, backend)
+    model, card = model_of(Checkpoint(RIG), Figures()), find_card(result.hardware or "")
+    layout = Layout(card=card, model=model, kv_bits=16, attention_backend=backend)
     hardware = replace(estimate_costs(layout, context_tokens), **POOLS)
     hardware = hardware.in_fp8() if is_fp8 else hardware
     if result.label in CODEC_BITS:
@@ -68,25 +75,52 @@ def arm_of(result: Result, context_tokens: float, backend: str | None, *, is_fp8
 
 
 def against(estimate: float, measured: float, digits: int = 0) -> str:
-    return f"{estimate:,.{digits}f} ({estimate / measured - 1:+.0%})" if measured else f"{estimate:,.{digits}f}"
+    error = f" ({estimate / measured - 1:+.0%})" if measured else ""
+    return f"{estimate:,.{digits}f} for {measured:,.{digits}f}{error}"
+
+
+class SpeedAlone(Goal):
+    """A measured load may be past the target wait. Its speed still says how many agents the plan should count."""
+
+    def is_met(self, trial: Trial) -> bool:
+        return trial.agent_tokens_per_s >= self.min_tokens_per_s
+
+
+def full_load_output(result: Result, records: list[TurnRecord]) -> float:
+    """What was measured after the warm-up, and in a job before the first tenth of the agents had ended in `records`."""
+    settings, summary = result.settings, result.summary
+    if settings.job_s is None or not settings.interval_s:
+        return summary.output_tokens_per_s
+    ends_s = {record.slot: record.done_s or 0.0 for record in records}
+    first = math.ceil(settings.warmup_s / settings.interval_s)
+    last = int(percentile(sorted(ends_s.values()), 10) // settings.interval_s)
+    return fmean(summary.output_tokens_per_s_by_interval[first:last] or [summary.output_tokens_per_s])
 
 
 def run_row(results: list[Result], trace: Trace, folder: Path, backend: str | None) -> list[str]:
-    """The same window is simulated from cold, as it was measured. The plan's own trial starts warm."""
+    """The same run is simulated from cold, as it was measured. The plan's own trial starts warm, and no agent ends."""
     workloads, is_fp8 = [Workload(trace, result.settings) for result in results], folder.name.endswith("-fp8")
-    first, demand = results[0], demand_of(workloads[0])
+    first, agents = results[0], results[0].settings.programs
+    demand = demand_of(Workload(trace, replace(first.settings, job_s=None)))
     arm = arm_of(first, demand.context_tokens, backend, is_fp8=is_fp8)
+    replays = [replay(arm.policy, workload, Setup(hardware=arm.hardware)) for workload in workloads]
     measured = [result.summary for result in results]
-    replayed = [run(arm.policy, workload, Setup(hardware=arm.hardware)) for workload in workloads]
-    trial = run_trial(arm, demand, first.settings.programs, DEFAULT_TARGET_WAIT_S)
-    output, same_window = (fmean(each.output_tokens_per_s for each in runs) for runs in (measured, replayed))
-    waits_s = (max(each.wait_max_s or 0 for each in runs) for runs in (measured, replayed))
+    replayed = [score(records, first.settings.window) for records in replays]
+    output, same_run = (fmean(each.output_tokens_per_s for each in runs) for runs in (measured, replayed))
+    wait_s, same_wait_s = (max(each.wait_max_s or 0 for each in runs) for runs in (measured, replayed))
+
+    full_output = fmean(map(full_load_output, results, replays))
+    # By Little's law, this many of the agents are in a turn and not in a pause.
+    in_turn = max(1e-3, agents - full_output / demand.output_tokens * demand.gap_s)
+    goal = SpeedAlone(DEFAULT_TARGET_WAIT_S, full_output / in_turn)
+    trial = run_trial(arm, demand, agents, goal.target_wait_s)
     return [
-        f"`{first.label}`, {first.settings.programs}{', FP8' * is_fp8}",
-        f"{output:,.0f}",
-        against(same_window, output),
-        against(trial.output_tokens_per_s, output),
-        *(f"{wait_s:,.0f} s" for wait_s in waits_s),
+        f"`{first.label}`, {agents}{', FP8' * is_fp8}",
+        against(same_run, output),
+        against(same_wait_s, wait_s),
+        against(trial.output_tokens_per_s, full_output),
+        against(trial.agent_tokens_per_s, goal.min_tokens_per_s, 1),
+        against(Search(arm, demand, goal, _MOST_AGENTS, agents).agents, agents),
     ]
 
 
@@ -97,7 +131,7 @@ def cost_rows(result: Result, backend: str | None) -> list[list[str]]:
     prefills_s = [each.first_token_s(tokens, 0) for each in both]
     steps_ms = [1000 * each.decode_step_s(tokens) for each in both]
     figures = {f"Prefill of {tokens:,} tokens, s": prefills_s, "A decode step after it, ms": steps_ms}
-    return [[name, f"{measured:.2f}", against(estimate, measured, 2)] for name, (measured, estimate) in figures.items()]
+    return [[name, against(estimate, measured, 2)] for name, (measured, estimate) in figures.items()]
 
 
 def print_table(headings: list[str], rows: list[list[str]]) -> None:
@@ -111,11 +145,15 @@ def main(folder: Path, trace_path: Path, backend: str | None = None) -> None:
     if not (runs := read_runs(folder, trace.name)):
         sys.exit(f"{folder} has no result to compare.")
     rows = [run_row(results, trace, parent, backend) for (*_, parent), results in runs.items()]
-    print_table(["Run", "Measured output", "Same window", "Plan's trial", "Measured wait", "Same window"], rows)
+    whole_run, trial = (
+        ("Output of the run", "Its longest wait, s"),
+        ("Output at full load", "An agent's speed", "Agents"),
+    )
+    print_table(["Estimated, for measured", *whole_run, *trial], rows)
     results = (result for results in runs.values() for result in results)
     if probed := next((each for each in results if each.idle_costs and each.idle_costs.probed_tokens), None):
         print()
-        print_table([f"Alone on the {probed.hardware}", "Measured", "Estimated"], cost_rows(probed, backend))
+        print_table([f"Alone on the {probed.hardware}", "Estimated, for measured"], cost_rows(probed, backend))
 
 
 if __name__ == "__main__":

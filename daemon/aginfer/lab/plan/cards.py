@@ -16,19 +16,38 @@ class Card:
     host_gb_per_s: float = 32.0
     peer_gb_per_s: float = 32.0
     """Both are in one direction. The defaults are PCIe 4."""
-    has_fp8: bool = True
+    capability: int = 90
+    """CUDA's compute capability, times ten. SGLang picks its kernels by it, and they decide some sizes."""
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability == 90
+
+    @property
+    def is_blackwell(self) -> bool:
+        return self.capability >= 100
+
+    @property
+    def has_trtllm_kernels(self) -> bool:
+        """Blackwell for data centres has them, and the workstation's does not."""
+        return 100 <= self.capability < 110
 
 
-# From NVIDIA's aiconfigurator: github.com/ai-dynamo/aiconfigurator, src/aiconfigurator/systems/, in the file named.
-# The one change is the A100's link to its peers, which that file counts in both directions.
+# From NVIDIA's aiconfigurator: github.com/ai-dynamo/aiconfigurator, src/aiconfigurator/systems/. A link that it counts
+# in both directions is halved, every host is taken to be on PCIe 5 at best, and the memory's bandwidth is that of the
+# B200 on an HGX board and of the RTX PRO 6000's Server Edition.
 CARDS = (
-    Card("A100", 80, 2.039, 312, 32, 300, has_fp8=False),  # a100_sxm.yaml
-    Card("L40S", 45, 0.864, 362, 32, 32),  # l40s.yaml
-    Card("H100", 80, 3.35, 989, 64, 450),  # h100_sxm.yaml
-    Card("H200", 141, 4.8, 989, 64, 450),  # h200_sxm.yaml
-    Card("RTX-PRO-6000", 95.6, 1.792, 468, 64, 64),  # rtx_pro_6000_server.yaml
-    Card("B200", 180, 8.0, 2250, 128, 900),  # b200_sxm.yaml
-    Card("B300", 268.6, 7.75, 2250, 128, 900),  # b300_sxm.yaml
+    Card("A100", 80, 2.039, 312, 32, 300, 80),
+    Card("L40S", 45, 0.864, 362, 32, 32, 89),
+    Card("H100", 80, 3.35, 989, 64, 450, 90),
+    Card("H200", 141, 4.8, 989, 64, 450, 90),
+    Card("RTX-PRO-6000", 95.6, 1.597, 468, 64, 64, 120),
+    Card("B200", 180, 7.7, 2250, 64, 900, 100),
+    Card("B300", 268.6, 7.75, 2250, 64, 900, 103),
 )
 NAMES = ", ".join(card.name for card in CARDS)
 _FLAGS = {
@@ -49,4 +68,4 @@ def find_card(name: str, **figures: float | None) -> Card:
 
 def _plain(name: str) -> str:
     """So that what nvidia-smi prints will do. A PCIe or NVL card is another card, and keeps that word."""
-    return re.sub(r"NVIDIA|SXM\d?|80 ?GB|HBM3E?|[\W_]", "", name.upper())
+    return re.sub(r"NVIDIA|SXM\d?|80 ?GB|HBM3E?|BLACKWELL|SERVER EDITION|[\W_]", "", name.upper())

@@ -1,19 +1,34 @@
-"""Brings the configs of different model families to one set of field names."""
+"""Brings the configs of different model families to one set of field names, those of `config.Config`."""
 
+import math
 from typing import Any
 
+_NESTS = "text_config", "llm_config", "language_config", "thinker_config"
+_INHERITED = "model_type", "tie_word_embeddings", "quantization_config", "vision_config", "dtype"
 _SYNONYMS = {
-    "num_local_experts": "num_experts",
-    "n_routed_experts": "num_experts",
-    "num_shared_experts": "n_shared_experts",
+    "torch_dtype": "dtype",
+    "compression_config": "quantization_config",
+    **dict.fromkeys(("num_layers", "n_layer"), "num_hidden_layers"),
+    **dict.fromkeys(("num_kv_heads", "num_attention_groups", "multi_query_group_num"), "num_key_value_heads"),
+    **dict.fromkeys(("attention_head_dim", "kv_channels"), "head_dim"),
+    **dict.fromkeys(("max_seq_len", "seq_length", "model_max_length"), "max_position_embeddings"),
+    **dict.fromkeys(("num_local_experts", "n_routed_experts", "moe_num_experts"), "num_experts"),
+    **dict.fromkeys(
+        ("num_experts_per_token", "experts_per_token", "top_k_experts", "moe_top_k", "moe_k"), "num_experts_per_tok"
+    ),
+    **dict.fromkeys(("num_shared_experts", "moe_num_shared_experts"), "n_shared_experts"),
+    **dict.fromkeys(
+        ("moe_shared_expert_intermediate_size", "shared_intermediate_size", "share_expert_dim"),
+        "shared_expert_intermediate_size",
+    ),
+    "ffn_hidden_size": "intermediate_size",
+    "dense_intermediate_size": "intermediate_size_mlp",
+    "expert_intermediate_size": "moe_intermediate_size",
     "interleave_moe_layer_step": "decoder_sparse_step",
-    "attention_chunk_size": "sliding_window",
-    "sliding_window_pattern": "full_attention_interval",
-    "_sliding_window_pattern": "full_attention_interval",
-    "num_experts_per_token": "num_experts_per_tok",
+    **dict.fromkeys(("attention_chunk_size", "sliding_window_size"), "sliding_window"),
+    **dict.fromkeys(("sliding_window_pattern", "_sliding_window_pattern"), "full_attention_interval"),
     "layers_block_type": "layer_types",
-    "moe_shared_expert_intermediate_size": "shared_expert_intermediate_size",
-    "shared_intermediate_size": "shared_expert_intermediate_size",
+    "mtp_num_hidden_layers": "num_nextn_predict_layers",
     # A Mamba-2 layer has the shapes of linear attention, with its groups as the keys' heads.
     **dict.fromkeys(("mamba_num_heads", "mamba_n_heads"), "linear_num_value_heads"),
     **dict.fromkeys(("mamba_head_dim", "mamba_d_head"), "linear_value_head_dim"),
@@ -23,49 +38,55 @@ _SYNONYMS = {
 }
 _GEMMA = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "tie_word_embeddings": True}
 _DEFAULTS: dict[str, dict[str, object]] = {
-    # What published configs leave to Transformers.
+    # What published configs leave to the model's code.
     "gemma2": _GEMMA | {"vocab_size": 256_000, "sliding_window": 4096, "full_attention_interval": 2},
     "gemma3": _GEMMA | {"vocab_size": 262_208, "sliding_window": 4096, "full_attention_interval": 6},
     "gpt_oss": {"head_dim": 64, "sliding_window": 128, "full_attention_interval": 2},
     "llama4": {"sliding_window": 8192, "full_attention_interval": 4, "n_shared_experts": 1},
     "qwen3": {"head_dim": 128},
+    "step3p7": {"vision_config": {}},
     **{name: {"full_attention_interval": 4} for name in ("olmo3", "qwen3_next", "qwen3_5", "qwen3_5_moe")},
 }
 _PATTERN = {"M": "mamba", "*": "attention", "E": "moe", "-": "mlp"}
 
 
 def text_fields(raw: dict[str, Any]) -> dict[str, Any]:
-    """Those of the language model, which a multimodal config nests."""
-    nested = raw.get("text_config")
-    if isinstance(nested, dict):
-        raw = {name: raw.get(name) for name in ("model_type", "tie_word_embeddings", "quantization_config")} | {
-            name: value for name, value in nested.items() if value is not None
-        }
-    given = {_SYNONYMS.get(name, name): value for name, value in raw.items() if value is not None}
-    return _DEFAULTS.get(str(given.get("model_type")).removesuffix("_text"), {}) | _layer_fields(given) | given
+    """Those of the language model, which a multimodal config nests. A field that was translated is gone."""
+    fields = _renamed(raw)
+    while nested := next((fields[name] for name in _NESTS if isinstance(fields.get(name), dict)), None):
+        fields = {name: fields[name] for name in _INHERITED if name in fields} | _renamed(nested)
+    for translate in (_layer_kinds, _window_shapes, _expert_layers, _blocks, _indexers):
+        fields = translate(fields)
+    return _DEFAULTS.get(str(fields.get("model_type")).removesuffix("_text"), {}) | fields
 
 
-def _layer_fields(fields: dict[str, Any]) -> dict[str, Any]:
-    """Nemotron-H and Kimi Linear describe their layers in ways of their own, and each in two."""
+def _renamed(raw: dict[str, Any]) -> dict[str, Any]:
+    """Where a config has a field under two names, the usual name counts."""
+    given = {name: value for name, value in raw.items() if value is not None}
+    synonyms = {_SYNONYMS[name]: value for name, value in given.items() if name in _SYNONYMS}
+    return synonyms | {name: value for name, value in given.items() if name not in _SYNONYMS}
+
+
+def _layer_kinds(fields: dict[str, Any]) -> dict[str, Any]:
     match fields:
-        case {"hybrid_override_pattern": str(pattern)}:
-            return {"layer_types": [_PATTERN.get(mark, mark) for mark in pattern]}
-        case {
-            "linear_attn_config": {
-                "num_heads": heads,
-                "head_dim": width,
-                "kda_layers": [*linear],
-                "full_attn_layers": [*full],
-            }
-        }:
-            numbers = range(1, len(linear) + len(full) + 1)
-            kinds = ["linear_attention" if number in linear else "full_attention" for number in numbers]
-            return _linear_fields(heads, width) | {"layer_types": kinds}
-        case {"linear_num_heads": heads, "linear_head_dim": width}:
-            return _linear_fields(heads, width)
+        case {"hybrid_override_pattern": str(pattern), **rest}:
+            return {"layer_types": [_PATTERN.get(mark, mark) for mark in pattern]} | rest
+        case {"hybrid_layer_pattern": [*marks], **rest}:
+            return {"layer_types": ["sliding_attention" if mark else "attention" for mark in marks]} | rest
+        case {"full_attention_interval": str(), "layer_types": [_, *_], **rest}:
+            return rest | {"layer_types": fields["layer_types"]}
+        case {"attn_type_list": [*marks], **rest} if all(marks):
+            return rest
+        case {"linear_attn_config": {"num_heads": heads, "head_dim": width, "kda_layers": [*linear], **more}, **rest}:
+            full = more.get("full_attn_layers")
+            numbers = range(1, len(linear) + len(full) + 1) if isinstance(full, list) else ()
+            kinds = ["linear_attention" if number in linear else "attention" for number in numbers]
+            return _linear_fields(heads, width) | {"layer_types": kinds} | rest
+        case {"linear_num_heads": heads, "linear_head_dim": width, **rest}:
+            return _linear_fields(heads, width) | rest
         case {"layer_types": [*kinds]}:
-            return {"num_hidden_layers": len(kinds)}
-    return {}
+            return {"num_hidden_layers": len(kinds)} | fields
+    return fields
 
 
 def _linear_fields(heads: object, width: object) -> dict[str, object]:
@@ -75,3 +96,75 @@ def _linear_fields(heads: object, width: object) -> dict[str, object]:
         "linear_key_head_dim": width,
         "linear_value_head_dim": width,
     }
+
+
+def _window_shapes(fields: dict[str, Any]) -> dict[str, Any]:
+    """Gemma 4's usual fields are those of its window layers, and Step names its window layers' heads apart."""
+    match fields:
+        case {"global_head_dim": width, **rest}:
+            window = {
+                "swa_head_dim": rest.get("head_dim", 0),
+                "swa_num_key_value_heads": rest.get("num_key_value_heads", 0),
+            }
+            heads, has_own_heads = rest.pop("num_global_key_value_heads", 0), rest.pop("attention_k_eq_v", False)
+            return (
+                rest
+                | window
+                | {"head_dim": width}
+                | ({"num_key_value_heads": heads} if heads and has_own_heads else {})
+            )
+        case {"attention_other_setting": {"num_attention_groups": heads}, **rest}:
+            return rest | {"swa_num_key_value_heads": heads}
+    return fields
+
+
+def _expert_layers(fields: dict[str, Any]) -> dict[str, Any]:
+    match fields:
+        case {"moe_layer_freq": [*marks], **rest}:
+            return {"mlp_layer_types": ["sparse" if mark else "dense" for mark in marks]} | rest
+        case {"moe_layer_freq": 1, **rest}:
+            return rest
+        case {"moe_layer_freq": step, **rest}:
+            return {"decoder_sparse_step": step} | rest
+        case {"moe_layers_enum": str(numbers), "num_hidden_layers": int(layers), **rest}:
+            return {"num_hidden_layers": layers, "first_k_dense_replace": layers - len(numbers.split(","))} | rest
+    return fields
+
+
+def _blocks(fields: dict[str, Any]) -> dict[str, Any]:
+    """A model found by architecture search, as some Nemotrons were, describes each of its layers."""
+    try:
+        blocks, hidden = fields["block_configs"], fields["hidden_size"]
+        groups = [None if block["attention"]["no_op"] else block["attention"]["n_heads_in_group"] for block in blocks]
+        widths = [0 if block["ffn"]["no_op"] else 2 * block["ffn"]["ffn_mult"] * hidden / 3 for block in blocks]
+        [group] = set(groups) - {None}
+        return {name: value for name, value in fields.items() if name != "block_configs"} | {
+            "layer_types": ["attention" if each else "no_attention" for each in groups],
+            "num_key_value_heads": fields["num_attention_heads"] // group,
+            "intermediate_size": math.ceil(sum(widths) / len(widths)),
+        }
+    except (KeyError, TypeError, ValueError, ArithmeticError):
+        return fields
+
+
+def _indexers(fields: dict[str, Any]) -> dict[str, Any]:
+    """MiniMax-M3's indexer picks blocks. Layers of the other families may reuse an earlier layer's picks."""
+    match fields:
+        case {
+            "sparse_attention_config": {
+                "sparse_attention_freq": [*marks],
+                "sparse_index_dim": width,
+                "sparse_num_index_heads": heads,
+                "sparse_topk_blocks": int(blocks),
+                "sparse_block_size": int(block_tokens),
+                "sparse_disable_index_value": [*keys_only],
+            },
+            **rest,
+        } if marks == keys_only:
+            index = {"index_topk": blocks * block_tokens, "index_head_dim": width, "index_n_heads": heads}
+            # SGLang does not read the size of this family's vision tower.
+            tower: dict[str, object] = {"vision_config": {}} if "vision_config" in rest else {}
+            return rest | index | tower | {"indexer_types": ["full" if mark else "none" for mark in marks]}
+        case {"index_topk_pattern": str(pattern), **rest}:
+            return {"indexer_types": ["shared" if mark == "S" else "full" for mark in pattern]} | rest
+    return fields

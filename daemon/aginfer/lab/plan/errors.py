@@ -5,5 +5,5 @@ class PlanError(click.ClickException):
     """The message says what to pass or change."""
 
 
-class UnknownArchitecture(Exception):
-    """The message says what in the config cannot be sized."""
+class Unsizable(Exception):
+    """The message says what in the config stands in the way."""

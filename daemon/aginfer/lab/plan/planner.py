@@ -1,110 +1,183 @@
-"""Simulates each choice for a deployment, and gathers the plan."""
+"""Simulates each choice on each deployment, and gathers the plan."""
 
 import shlex
-import time
-from collections.abc import Callable, Iterator
-from itertools import product
-from statistics import fmean
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
-from aginfer.lab.plan.choices import STOCK, Choice, choices_for
+from aginfer.lab.plan import choices
+from aginfer.lab.plan.choices import Choice
 from aginfer.lab.plan.demand import Demand
-from aginfer.lab.plan.deployment import Deployment
+from aginfer.lab.plan.deployment import Deployment, fp8_flag
 from aginfer.lab.plan.hub import name_to_serve
 from aginfer.lab.plan.memory import Layout
 from aginfer.lab.plan.question import Question
-from aginfer.lab.plan.result import Costs, Machine, Plan, Point, Setup, Work
-from aginfer.lab.plan.search import Search, close_in
+from aginfer.lab.plan.result import Machine, Plan, Point, Setup, SourcedCosts, Work
+from aginfer.lab.plan.search import Search
 from aginfer.lab.plan.trial import Trial
+from aginfer.scheduler.costs import Costs
 from aginfer.scheduler.settings import DEFAULT_TARGET_WAIT_S
 
+TIE_SHARE = 0.1
 _MOST_PROGRAMS = 10_000
 """As many as a daemon tracks by default."""
-_LIGHT_LOAD, _OVERLOAD = 0.5, 1.5
-"""Every choice is also tried near these multiples of what aginfer carries."""
-_USUAL_TRIALS = 6
+_OVERLOAD = 1.5
+_CURVE_LOADS = 0.25, 0.5, 0.75, 1.25, _OVERLOAD
+"""These are multiples of the most that is carried."""
 
 
-def make_plan(question: Question, deadline: float, on_progress: Callable[[float], object]) -> Plan:
-    """Past the deadline, which is on the monotonic clock, no answer is refined. Progress runs from 0 to 1."""
-    deployment, replicas = question.deployment, question.deployment.replicas
-    choices, most_agents = {each.name: each for each in choices_for(deployment)}, _MOST_PROGRAMS // replicas
-    searches = {
-        name: Search(each.arm, question.demand, question.target_wait_s, most_agents)
-        for name, each in choices.items()
-        if each.arm
-    }
+class _Group:
+    """The choices on one deployment. Each search starts from the answer of the one most like it."""
 
-    def report() -> None:
-        on_progress(fmean(min(1.0, len(each.trials) / _USUAL_TRIALS) for each in searches.values()))
+    def __init__(self, question: Question, deployment: Deployment) -> None:
+        self._question, self.deployment = question, deployment
+        self._choices: dict[str, Choice] = {}
+        self._overloads: dict[str, Trial] = {}
+        self.searches: dict[str, Search] = {}
+        near = None
+        for choice in (stock := choices.stock_choices(deployment)):
+            near = self._search(choice, near)
+        best = max(stock, key=lambda each: self.searches[each.name].agents)
+        self._search(choices.default_choice(deployment), self.searches[best.name].agents)
+        self._plain = list(self.searches)
+        if deployment.attn_dp_size > question.deployments[0].attn_dp_size:
+            return
+        for choice in (choices.codec_choice(deployment), *choices.disk_choices(deployment, question.disk, best)):
+            # Stock SGLang holds less than aginfer, so its disk can help when aginfer's cannot.
+            beside = self.searches[best.name if choice.name.startswith("sglang") else "aginfer"]
+            if choice.arm and not beside.is_limited_by_cache:
+                choice = replace(choice, arm=None, why_not="the GPU is the limit, and a larger cache adds nothing")
+            self._search(choice, beside.agents)
 
-    close_in(list(searches.values()), deadline, report)
-    base = searches["aginfer"]
-    overload, light_load = (base.load_near(share * max(1, base.agents)) for share in (_OVERLOAD, _LIGHT_LOAD))
-    for agents, search in product((overload, light_load), searches.values()):
-        if agents == overload or time.monotonic() < deadline:
-            search.trial(agents)
-            report()
-    setups = {name: _setup(each, searches.get(name), overload, replicas) for name, each in choices.items()}
+    def _search(self, choice: Choice, near: int | None) -> int | None:
+        self._choices[choice.name] = choice
+        if not choice.arm:
+            return None
+        most_agents = max(1, _MOST_PROGRAMS * self.deployment.nodes // self.deployment.schedulers)
+        self.searches[choice.name] = Search(choice.arm, self._question.demand, self._question.goal, most_agents, near)
+        return self.searches[choice.name].agents
 
-    disk_arm = choices["disk"].arm if deployment.disk_gb else None
-    chosen = setups["disk" if disk_arm and not _disk_harms(searches) else "aginfer"]
-    hardware, kv, at_disk_capacity = deployment.hardware, deployment.kv, setups["disk"].at_capacity
+    def overload(self, *, has_curves: bool) -> None:
+        """Tries stock SGLang and aginfer on one load that neither carries."""
+        most = max(1, *(self.searches[name].agents for name in self._plain))
+        self._overloads = {name: self.searches[name].trial_near(_OVERLOAD * most) for name in self._plain}
+        for search in self.searches.values() if has_curves else ():
+            for share in _CURVE_LOADS:
+                search.trial_near(share * max(most, search.agents))
+
+    def setups(self) -> dict[str, Setup]:
+        return {name: self._setup(choice) for name, choice in self._choices.items()}
+
+    def _setup(self, choice: Choice) -> Setup:
+        deployment, first = self.deployment, self._question.deployments[0]
+        apart = f"--attn-dp-size={deployment.attn_dp_size}"
+        changes = {"fp8_kv": fp8_flag(deployment.layout)} if deployment.kv_bits != first.kv_bits else {}
+        changes |= {"dp_attention": apart} if deployment.attn_dp_size != first.attn_dp_size else {}
+        words = [*changes] if changes and choice.name == "aginfer" else [*changes, choice.name]
+        setup = Setup(name="_".join(words), label=choice.label, flags=list(choice.flags), why_not=choice.why_not)
+        setup.group = "FP8 KV" if deployment.kv_bits == 8 else "16-bit KV"
+        setup.group += f", {apart.replace('=', ' ')}" * (deployment.attn_dp_size > 1)
+        setup.flags += ["--"] * (bool(changes) and not setup.is_stock) + list(changes.values())
+        if not choice.arm:
+            return setup
+        search, hardware, schedulers = self.searches[choice.name], choice.arm.hardware, deployment.schedulers
+        setup.command = _command(self._question, deployment, choice, is_stock=setup.is_stock)
+        setup.agents, setup.is_lower_bound = search.agents * schedulers, not search.beyond
+        setup.limited_by = "cache" if search.is_limited_by_cache else "GPU" if search.beyond else None
+        setup.tier_tokens = {
+            "hbm": hardware.hbm_tokens * schedulers,
+            "dram": hardware.dram_tokens * schedulers,
+            "disk": hardware.disk_tokens * schedulers,
+        }
+        setup.at_capacity = _point(search.trials[search.agents], schedulers) if search.agents else None
+        setup.in_overload = _point(trial, schedulers) if (trial := self._overloads.get(choice.name)) else None
+        setup.curve = [_point(search.trials[agents], schedulers) for agents in sorted(search.trials)]
+        return setup
+
+
+def make_plan(question: Question, on_progress: Callable[[float], object], *, has_curves: bool = False) -> Plan:
+    """Progress runs from 0 to 1."""
+    groups: list[_Group] = []
+    for deployment in question.deployments:
+        groups.append(_Group(question, deployment))
+        on_progress(len(groups) / len(question.deployments))
+    groups[0].overload(has_curves=has_curves)
+    tables = [group.setups() for group in groups]
+
+    first, disk = question.deployments[0], tables[0]["disk"]
+    alike = [table for table, group in zip(tables, groups, strict=True) if group.deployment.kv_bits == first.kv_bits]
+    ours, stock = _contenders(question, alike)
     return Plan(
         model=question.model,
-        agents=chosen.agents or 0,
-        agents_without_aginfer=max(setups[name].agents or 0 for name in STOCK),
-        target_wait_s=question.target_wait_s,
-        disk_written_gb_per_day=at_disk_capacity.disk_written_gb_per_day if at_disk_capacity else None,
-        command=_command(question, chosen.flags),
-        level=deployment.support.level,
-        level_reason=deployment.support.reason,
-        kv_bytes_per_token=kv.bytes_per_token if kv else deployment.disk_bytes_per_token,
-        kv_bytes_per_context=kv.bytes_per_context if kv else None,
-        replicas=replicas,
-        tier_tokens={
-            "hbm": hardware.hbm_tokens * replicas,
-            "dram": hardware.dram_tokens * replicas,
-            "disk": disk_arm.hardware.disk_tokens * replicas if disk_arm else 0,
-        },
-        machine=_machine(deployment.layout) if deployment.layout else None,
-        costs=_costs(deployment),
+        agents=ours.agents or 0,
+        agents_without_aginfer=stock.agents or 0,
+        advice="aginfer" if beats(ours.agents, stock.agents) else "stock",
+        target_wait_s=question.goal.target_wait_s,
+        min_tokens_per_s=question.goal.min_tokens_per_s,
+        disk_written_gb_per_day=disk.at_capacity.disk_written_gb_per_day if disk.at_capacity else None,
+        command=ours.command,
+        stock_command=stock.command,
+        level=first.support.level,
+        level_reason=first.support.reason,
+        kv_bytes_per_token=first.kv.bytes_per_token if first.kv else None,
+        kv_bytes_per_context=first.kv.bytes_per_context if first.kv else None,
+        replicas=first.schedulers,
+        tier_tokens=(disk if ours is disk else tables[0]["aginfer"]).tier_tokens,
+        machine=_machine(first.layout) if first.layout else None,
+        costs=_costs(first),
         workload=_work(question.demand),
-        setups=list(setups.values()),
-        notes=[*question.notes, *_notes(searches, most_agents)],
+        setups=[setup for table in tables for setup in table.values()],
+        notes=[*question.notes, *_notes(question, tables[0], ours)],
     )
 
 
-def _setup(choice: Choice, search: Search | None, overload: int, replicas: int) -> Setup:
-    setup = Setup(name=choice.name, label=choice.label, flags=list(choice.flags), why_not=choice.why_not)
-    if search:
-        setup.agents, setup.is_lower_bound = search.agents * replicas, not search.is_done
-        setup.at_capacity = _point(search.trials[search.agents], replicas) if search.agents else None
-        setup.in_overload = _point(search.trials[overload], replicas)
-        setup.curve = [_point(search.trials[agents], replicas) for agents in sorted(search.trials)]
-    return setup
+def beats(agents: int | None, other: int | None) -> bool:
+    """Whether one count is more than a tie with another. One agent is within a trial's noise."""
+    return (agents or 0) > max((other or 0) * (1 + TIE_SHARE), (other or 0) + 1)
 
 
-def _point(trial: Trial, replicas: int) -> Point:
+def _contenders(question: Question, tables: Sequence[dict[str, Setup]]) -> tuple[Setup, Setup]:
+    """The best with aginfer and without, of those that change no number and need nothing that the user lacks."""
+    disk, first = question.disk, tables[0]
+    ours = first["aginfer"]
+    for other in (*([first["disk"]] if disk.size_gb else []), *(table["aginfer"] for table in tables[1:])):
+        ours = other if beats(other.agents, ours.agents) else ours
+    may_wear_disk = disk.size_gb and "unlimited_disk" not in first
+    stock = (
+        each
+        for table in tables
+        for name, each in table.items()
+        if each.is_stock and (may_wear_disk or "disk" not in name)
+    )
+    return ours, max(stock, key=lambda each: each.agents or 0)
+
+
+def _point(trial: Trial, schedulers: int) -> Point:
     return Point(
-        agents=trial.agents * replicas,
-        output_tokens_per_s=round(trial.output_tokens_per_s * replicas, 1),
+        agents=trial.agents * schedulers,
+        output_tokens_per_s=round(trial.output_tokens_per_s * schedulers, 1),
+        agent_tokens_per_s=round(trial.agent_tokens_per_s, 1),
+        turn_s=round(trial.turn_s, 1),
         late_share=round(trial.late_share, 4),
         rebuild_share=round(trial.rebuild_share, 4),
         wait_max_s=round(trial.wait_max_s, 1),
         is_wait_unfinished=trial.is_wait_unfinished,
-        disk_written_gb_per_day=round(trial.disk_gb_per_day * replicas, 1),
+        disk_written_gb_per_day=round(trial.disk_gb_per_day * schedulers, 1),
     )
 
 
-def _command(question: Question, flags: list[str]) -> str | None:
+def _command(question: Question, deployment: Deployment, choice: Choice, *, is_stock: bool) -> str | None:
     if question.model is None:
         return None
-    if question.target_wait_s != DEFAULT_TARGET_WAIT_S:
-        flags = [*flags, f"--target-wait-s={question.target_wait_s:g}"]
-    if sglang_flags := question.deployment.sglang_flags:
-        flags = [*flags, "--", *sglang_flags]
-    words = [word for flag in flags for word in flag.split("=")]
-    return shlex.join(["aginfer", "serve", "--model", name_to_serve(question.model), *words])
+    flags, target_wait_s = list(choice.flags), question.goal.target_wait_s
+    if is_stock:
+        start, flags = "python -m sglang.launch_server --model-path", [*flags, *deployment.sglang_flags]
+    else:
+        start = "aginfer serve --model"
+        flags += [f"--target-wait-s={target_wait_s:g}"] * (target_wait_s != DEFAULT_TARGET_WAIT_S)
+        flags += ["--", *deployment.sglang_flags] * bool(deployment.sglang_flags)
+    return (
+        f"{start} {shlex.join([name_to_serve(question.model), *(word for flag in flags for word in flag.split('='))])}"
+    )
 
 
 def _machine(layout: Layout) -> Machine:
@@ -112,17 +185,20 @@ def _machine(layout: Layout) -> Machine:
     return Machine(
         gpu=layout.card.name,
         gpus=layout.gpus,
+        nodes=layout.nodes,
         tp_size=layout.tp_size,
-        kv_copies=layout.model.kv.copies(layout.tp_size),
+        attn_dp_size=layout.attn_dp_size,
+        kv_copies=layout.kv.parts[0].copies(layout.group_gpus),
         weights_gb=round(weights.size_bytes / 1e9, 2),
+        weights_source=layout.model.weights_source,
         params_b=round(weights.params / 1e9, 2),
         active_params_b=round(weights.active_params / 1e9, 2),
     )
 
 
-def _costs(deployment: Deployment) -> Costs:
-    seconds = {name: getattr(deployment.hardware, name) for name in Costs.__struct_fields__ if name.endswith("_s")}
-    return Costs(prefill_source=deployment.cost_sources[0], decode_source=deployment.cost_sources[1], **seconds)
+def _costs(deployment: Deployment) -> SourcedCosts:
+    seconds = {name: getattr(deployment.hardware, name) for name in Costs.__struct_fields__}
+    return SourcedCosts(prefill_source=deployment.cost_sources[0], decode_source=deployment.cost_sources[1], **seconds)
 
 
 def _work(demand: Demand) -> Work:
@@ -136,15 +212,22 @@ def _work(demand: Demand) -> Work:
     )
 
 
-def _disk_harms(searches: dict[str, Search]) -> bool:
-    carried = searches["aginfer"].agents
-    return "disk" in searches and searches["disk"].agents < carried and searches["disk"].fails_at(carried)
-
-
-def _notes(searches: dict[str, Search], most_agents: int) -> Iterator[str]:
-    if _disk_harms(searches):
-        yield "Fewer are carried with this disk, so the command has none. Pass --disk-gb-per-s if yours is faster."
-    if any(each.agents == most_agents for each in searches.values()):
-        yield f"No more than {_MOST_PROGRAMS:,} agents were tried, as many as a daemon tracks."
-    if not all(each.is_done for each in searches.values()):
-        yield "Time ran out before every count was refined, so those marked with + may be too low."
+def _notes(question: Question, setups: dict[str, Setup], ours: Setup) -> Iterator[str]:
+    first = question.deployments[0]
+    if not ours.agents:
+        alone = ours.curve[0]
+        yield (
+            f"With nobody beside it, an agent gets {alone.agent_tokens_per_s:g} tokens a second and waits up to "
+            f"{alone.wait_max_s:g} s. Pass a lower --min-tokens-per-s or a longer --target-wait-s if that will do."
+        )
+    if question.disk.size_gb and ours is not setups["disk"]:
+        yield "This disk adds under a tenth, so the command has none. See --disk-gb-per-s and --disk-write-gb-per-day."
+    if first.layout and first.nodes > 1:
+        spans = first.layout.tp_size > first.layout.node_gpus
+        yield "The command is for each machine. " + (
+            "Those of one replica get the ranks from 0 up, and the address of the first."
+            if spans
+            else "Put a gateway in front that keeps each agent on one of them."
+        )
+    if any(each.is_lower_bound for each in setups.values()):
+        yield f"No more than {_MOST_PROGRAMS:,} agents a machine were tried, as many as a daemon tracks."

@@ -1,35 +1,59 @@
 """A plan for a terminal."""
 
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import groupby
+
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from aginfer.lab.plan.choices import STOCK
-from aginfer.lab.plan.result import Plan, Point, Setup
-from aginfer.lab.plan.trial import GRACE, LATE_SHARE, REBUILD_SHARE
+from aginfer.lab.plan.planner import beats
+from aginfer.lab.plan.result import Machine, Plan, Point
+from aginfer.lab.plan.search import LATE_SHARE
+from aginfer.lab.plan.trial import GRACE
+from aginfer.protocol import Tier
 
 _SOURCES = {
     "estimated": "estimated",
     "fitted": "fitted by the daemon",
     "scaled": "scaled to the server's times",
     "assumed": "assumed",
+    "counted": "counted from its config",
+    "stated": "as the checkpoint states",
+    "given": "as given",
 }
+_TIERS: dict[Tier, str] = {"hbm": "in HBM", "dram": "in DRAM", "disk": "on disk"}
 
 
 def print_plan(plan: Plan) -> None:
     console = Console(highlight=False, markup=False, emoji=False)
+    speed = f"at {plan.min_tokens_per_s:g} tokens a second each and " if plan.min_tokens_per_s else ""
     console.print(
-        f"Estimate: {plan.agents:,} agent{'s' * (plan.agents != 1)} within a wait of {plan.target_wait_s:g} s, "
-        f"and {plan.agents_without_aginfer:,} without aginfer.\n",
+        f"Estimate: {plan.agents:,} agent{'s' * (plan.agents != 1)} with aginfer and {plan.agents_without_aginfer:,} "
+        f"without, {speed}within a wait of {plan.target_wait_s:g} s.\n",
         style="bold",
     )
-    console.print(_facts(plan), _comparison(plan))
-    for line in filter(None, (*map(_about, plan.setups), *plan.notes, _caveat(plan))):
+    console.print(_facts(plan), _comparison(plan), _overload(plan))
+    for line in (*_additions(plan), *plan.notes, _caveat(plan)):
         console.print(line)
-    if plan.command:
-        console.print(f"\nRun:\n  {plan.command}", soft_wrap=True)
-    else:
-        console.print("\nRun your present command with --mode active, and the flags of a row above if you choose one.")
+    advice, command = _advice(plan)
+    console.print(f"\n{advice}", style="bold")
+    if command:
+        console.print(f"  {command}", soft_wrap=True)
+
+
+def _advice(plan: Plan) -> tuple[str, str | None]:
+    if plan.advice == "aginfer":
+        return "Run:" if plan.command else "Run your present command with --mode active.", plan.command
+    if not (plan.agents or plan.agents_without_aginfer):
+        return "No agent is carried, with aginfer or without.", None
+    verdict = "carries fewer agents than" if beats(plan.agents_without_aginfer, plan.agents) else "ties with"
+    advice = f"Here aginfer {verdict} stock SGLang, so it is not advised for this load."
+    return (
+        f"{advice} {'Run:' if plan.stock_command else 'Keep the daemon in observe mode, or do without it.'}",
+        plan.stock_command,
+    )
 
 
 def _facts(plan: Plan) -> Table:
@@ -40,73 +64,101 @@ def _facts(plan: Plan) -> Table:
     if plan.kv_bytes_per_context:
         kv += f", and {plan.kv_bytes_per_context / 1e6:,.1f} MB a context"
     if machine := plan.machine:
-        params = f"{machine.params_b:,.4g}B parameters, {machine.active_params_b:,.3g}B active"
-        table.add_row("Model", f"{plan.model}: {params}, {machine.weights_gb:,.4g} GB")
-        replicas = f"{plan.replicas} replica{'s' * (plan.replicas > 1)}"
-        table.add_row("GPUs", f"{machine.gpus} x {machine.gpu}, as {replicas} of {machine.tp_size}")
-        kv += f", in {machine.kv_copies} copies" * (machine.kv_copies > 1)
+        table.add_row(
+            "Model", f"{plan.model}: {machine.params_b:,.4g}B parameters, {machine.active_params_b:,.3g}B active"
+        )
+        table.add_row("Weights", f"{machine.weights_gb:,.4g} GB, {_SOURCES[machine.weights_source]}")
+        table.add_row("GPUs", _gpus(machine))
+        kv += f", of which {machine.kv_copies} ranks each hold a copy" * (machine.kv_copies > 1)
     table.add_row("KV", kv)
-    names = {"hbm": "in HBM", "dram": "in DRAM", "disk": "on disk"}
-    table.add_row("Tokens", ", ".join(f"{size:,} {names[tier]}" for tier, size in plan.tier_tokens.items() if size))
+    tokens = ", ".join(f"{size:,} {_TIERS[tier]}" for tier, size in plan.tier_tokens.items() if size)
+    if (stock_tokens := plan.setups[0].tier_tokens.get("dram")) and stock_tokens != plan.tier_tokens["dram"]:
+        tokens += f". Stock SGLang holds {stock_tokens:,} in that DRAM."
+    table.add_row("Tokens", tokens)
     table.add_row("Level", ": ".join(filter(None, (plan.level, plan.level_reason))))
-    tokens = work.mean_context_tokens
+    context = work.mean_context_tokens
     table.add_row(
         "Work",
-        f"{work.source}: a mean turn has {tokens:,} tokens in, {work.mean_output_tokens:,} out, "
+        f"{work.source}: a mean turn has {context:,} tokens in, {work.mean_output_tokens:,} out, "
         f"and a pause of {work.mean_gap_s:.3g} s. The longest context has {work.longest_context_tokens:,}.",
     )
-    prefill_s = costs.prefill_base_s + tokens * (costs.prefill_token_s + tokens * costs.prefill_square_s)
+    prefill_s, step_s = costs.first_token_s(context, 0), costs.decode_step_s(context)
     table.add_row("Prefill", f"{prefill_s:,.3g} s for that prompt uncached, {_SOURCES[costs.prefill_source]}")
-    step_ms = 1000 * (costs.decode_base_s + tokens * costs.decode_context_s)
-    step = f"{step_ms:,.3g} ms a step, and {1000 * tokens * costs.decode_context_s:.2g} for each further reply"
+    more_s = costs.decode_step_s(2 * context) - step_s
+    step = f"{1000 * step_s:,.3g} ms a token, and {1000 * more_s:.2g} more for each further reply"
     table.add_row("Decode", f"{step}, {_SOURCES[costs.decode_source]}")
     return table
 
 
+def _gpus(machine: Machine) -> str:
+    machines = f" in {machine.nodes} machines" * (machine.nodes > 1)
+    groups = f", with {machine.attn_dp_size} groups of attention" * (machine.attn_dp_size > 1)
+    return f"{machine.gpus} x {machine.gpu}{machines}, and {machine.tp_size} for each copy of the model{groups}"
+
+
 def _comparison(plan: Plan) -> Table:
-    base = next(setup for setup in plan.setups if setup.name == "aginfer")
-    overload = base.in_overload.agents if base.in_overload else 0
-    table = Table("Simulated", box=box.SIMPLE, pad_edge=False, collapse_padding=True)
-    for heading in ("Agents\ncarried", "Adds", "Output\ntok/s", f"With {overload:,}:\ntok/s", "Longest\nwait"):
-        table.add_column(heading, justify="right")
-    for setup in plan.setups:
-        if setup.agents is not None and setup.in_overload:
-            table.add_row(
-                setup.label,
-                f"{setup.agents:,}{'+' * setup.is_lower_bound}",
-                "" if setup is base or setup.name in STOCK else _gain(setup, base),
-                f"{setup.at_capacity.output_tokens_per_s:,.0f}" if setup.at_capacity else "-",
-                f"{setup.in_overload.output_tokens_per_s:,.0f}",
-                _wait(setup.in_overload),
-            )
+    table = _table("Simulated", "Agents\ncarried", "An agent's\ntok/s", "A turn's\ntime", "Output\ntok/s", "Limit")
+    for group, members in groupby(plan.setups, lambda setup: setup.group):
+        setups = [setup for setup in members if setup.agents is not None]
+        orders = [setup for setup in setups if setup.is_stock and not setup.tier_tokens.get("disk")]
+        best = max(orders, key=lambda setup: setup.agents or 0)
+        table.add_row(group, style="dim")
+        for setup in (setup for setup in setups if setup is best or setup not in orders):
+            agents = f"{setup.agents:,}{'+' * setup.is_lower_bound}"
+            table.add_row(f"  {setup.label}", agents, *_speeds(setup.at_capacity), setup.limited_by)
     return table
 
 
-def _gain(setup: Setup, base: Setup) -> str:
-    agents = (setup.agents or 0) - (base.agents or 0)
-    return f"+{agents:,}" if agents > 0 else "?" if setup.is_lower_bound else "none"
+def _overload(plan: Plan) -> Table:
+    points = {setup.label: setup.in_overload for setup in plan.setups if setup.in_overload}
+    agents = next(iter(points.values())).agents
+    table = _table(
+        f"Overloaded, by {agents:,}", "An agent's\ntok/s", "A turn's\ntime", "Output\ntok/s", "Longest\nwait"
+    )
+    for label, point in points.items():
+        table.add_row(f"  {label}", *_speeds(point), f"{'over ' * point.is_wait_unfinished}{point.wait_max_s:,.0f} s")
+    return table
 
 
-def _wait(point: Point) -> str:
-    return f"{'over ' * point.is_wait_unfinished}{point.wait_max_s:,.0f} s"
+def _table(first: str, *headings: str) -> Table:
+    table = Table(first, box=box.SIMPLE, pad_edge=False, collapse_padding=True)
+    for heading in headings:
+        table.add_column(heading, justify="right")
+    return table
 
 
-def _about(setup: Setup) -> str | None:
-    if setup.why_not:
-        return f"{setup.label}: not tried, since {setup.why_not}."
-    if not setup.flags:
-        return None
-    line = f"{setup.label}: {' '.join(setup.flags).replace('=', ' ')}"
-    if setup.name == "fp8_kv":
-        return f"{line}. SGLang has this without aginfer too."
-    if setup.name == "disk" and (point := setup.at_capacity):
-        return f"{line}. With {point.agents:,} agents, {point.disk_written_gb_per_day:,.0f} GB a day are written to it."
-    return line
+def _speeds(point: Point | None) -> tuple[str, str, str]:
+    if point is None:
+        return "-", "-", "-"
+    speed = "-" if point.agent_tokens_per_s is None else f"{point.agent_tokens_per_s:,.0f}"
+    return speed, "-" if point.turn_s is None else f"{point.turn_s:,.1f} s", f"{point.output_tokens_per_s:,.0f}"
+
+
+def _additions(plan: Plan) -> Iterator[str]:
+    """The flags that give each row, and why a row of the first group is missing."""
+    missing: defaultdict[str, list[str]] = defaultdict(list)
+    for setup in plan.setups:
+        flags = "" if setup.is_stock else f" {' '.join(setup.flags).replace('=', ' ')}"
+        written_gb = setup.at_capacity.disk_written_gb_per_day if setup.at_capacity else 0
+        if setup.group != plan.setups[0].group:
+            yield from [f"{setup.group}:{flags}"] * (setup.label == "aginfer")
+        elif setup.why_not:
+            missing[setup.why_not] += [setup.label.removeprefix("+ ")] * (setup.name in ("codec", "disk"))
+        elif flags.strip() or written_gb:
+            yield f"{setup.label}:{flags}" + f"{',' * bool(flags)} {written_gb:,.0f} GB written a day" * bool(
+                written_gb
+            )
+    for why_not, labels in missing.items():
+        yield from [f"aginfer was not tried with {' or '.join(labels)}, since {why_not}."] * bool(labels)
 
 
 def _caveat(plan: Plan) -> str:
+    speed = (
+        f"its agents get {plan.min_tokens_per_s:g} tokens a second, waits included, and "
+        if plan.min_tokens_per_s
+        else ""
+    )
     return (
-        f"\nAll of this is estimated. A load is carried if at most {LATE_SHARE:.0%} of its agents have been waiting "
-        f"over {GRACE * plan.target_wait_s:g} s at a time, and at most {REBUILD_SHARE:.0%} of the GPU's time goes to "
-        "recomputing evicted KV. Counts within a tenth of one another are a tie."
+        f"\nAll of this is estimated. A load is carried if {speed}at most {LATE_SHARE:.0%} of its agents have been "
+        f"waiting over {GRACE * plan.target_wait_s:g} s at a time. Counts within a tenth of one another are a tie."
     )
