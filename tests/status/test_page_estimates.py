@@ -63,6 +63,10 @@ def test_plain_overload_is_put_down_to_memory_and_an_observer_is_told_to_schedul
     assert list(steps(page_after(MANY, "observe")[0])) == ["Start scheduling"]
 
 
+def test_a_disk_that_is_too_small_is_to_be_made_larger():
+    assert "Give the disk tier more room" in steps(page_after(MANY, hardware=replace(SMALL, disk_tokens=300_000))[0])
+
+
 def test_a_limit_on_wear_that_binds_is_given_with_what_more_would_buy():
     disk = replace(SMALL, disk_tokens=4_000_000)
     reading, output, _ = page_after(MANY, hardware=replace(disk, disk_write_gb_per_day=1000))

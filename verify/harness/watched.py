@@ -27,7 +27,6 @@ class Watched:
         self.clock = Clock()
         self.engine = Engine(self.clock, setup.hardware, POLICIES["aginfer"])
         self._support = Support(codec=codec, host_gain=setup.hardware.host_gain)
-        self._limit_gb = setup.hardware.disk_write_gb_per_day
         front = front_for("aginfer", self.clock, self.engine, setup)
         self.loop, self.loop.mode = front.loop, mode
         self.metrics = Metrics(self.loop.policy.settings.target_s)
@@ -43,18 +42,13 @@ class Watched:
             method = getattr(owner, name)
             setattr(owner, name, lambda *arguments: (action(*arguments), method(*arguments))[1])
 
-        before(loop, "on_view", self._complete)
+        before(loop, "on_view", lambda view: setattr(view.state, "support", self._support))
         before(loop, "submit", lambda turn, _: metrics.count_stream(turn))
         before(front, "on_admission", lambda admission: metrics.count_admission(admission, clock.now))
         before(loop, "first_token", lambda turn: metrics.count_wait(turn, "served", clock.now))
         before(loop, "finish", lambda turn, outcome: metrics.count_turn(turn, outcome, None, 200, clock.now))
         if loop.mode == "observe":
             front.on_pass = lambda *_: None
-
-    def _complete(self, view):
-        view.state.support = self._support
-        view.state.ranks[0].disk_limit_bytes_per_day = self._limit_gb and self._limit_gb * 1e9
-        view.state.ranks[0].disk_bytes_per_token = view.state.bytes_per_token
 
     def run(self, seconds):
         for _ in range(seconds):

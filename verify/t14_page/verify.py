@@ -22,6 +22,7 @@ from harness.faults import unwritable
 from harness.guarded import guarded_daemon, guarded_engine
 from harness.holding import busy_stack, hold
 from harness.processes import AGINFER, TOKEN, Process, free_port, scratch
+from harness.round_trip import TO_DISK
 from harness.stages import main, until
 
 TIMED_PREFILL = {"steps": 10, "tokens": 10_000, "attended": 0, "seconds": 1.0}
@@ -381,9 +382,22 @@ async def stage_follows_a_program_through_the_real_engines_tiers():
             return reading["wear"]["bytes_per_day"] and sum(tier["hit_share"] or 0 for tier in reading["tiers"])
 
         assert round(await until(is_counted, "the write and the hit are in the history"), 2) == 0.5
-        await page.shows("Gave 50% of prompt tokens")
+        await page.shows("Gave 50% of prompt tokens", ".tier.disk")
+        # What the daemon reads ahead of a turn is in DRAM by the time that the engine looks for it.
+        before = await daemon.metric("tier_hit_tokens_total", tier="disk")
+        await engine.turn("reader", prompt := tokens(1027))
+        await engine.move("reader", *TO_DISK)
+        await engine.move("reader", ["dram"], [])
+        await daemon.turn("reader", prompt)
+
+        async def has_counted_the_read():
+            return await daemon.metric("tier_hit_tokens_total", tier="disk") == before + 1024
+
+        await until(has_counted_the_read, "the metric gives the disk what was read ahead")
+        await page.shows("Gave 50% of prompt tokens", ".tier.disk")
+        await page.shows("Gave 0% of prompt tokens", ".tier.dram")
         await daemon.call("DELETE", "/aginfer/programs/walker")
-        await page.lists([])
+        await page.lists(["reader"])
 
 
 async def stage_plain_overload_of_the_real_engine_has_estimates_and_a_step_for_its_class():
@@ -468,7 +482,7 @@ async def stage_the_page_is_healthy_once_a_benchmark_has_ended():
         await until(partial(has_sampled_since, await age_s()), "the history has the last turns")
         await page.reload()
         await page.has_status("Healthy", "good")
-        await page.shows("by estimate", "#estimates")
+        await page.shows("more agents, by estimate", "#estimates")
         await page.check_looks("bench")
 
 

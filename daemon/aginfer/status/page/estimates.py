@@ -60,7 +60,6 @@ class _Model:
     """One data-parallel rank, and the mean turn that it serves."""
 
     def __init__(self, turns: Sequence[ServedTurn], output_tokens: float, costs: Costs, rank: RankState) -> None:
-        self._hbm_tokens = rank.tiers["hbm"].capacity_tokens
         self._tokens = fmean(turn.tokens for turn in turns)
         self._pause_s = fmean(turn.paused_s or 0.0 for turn in turns)
         prefill_s = fmean(costs.first_token_s(turn.tokens, turn.reusable_tokens) for turn in turns)
@@ -68,7 +67,8 @@ class _Model:
         """The GPU time that a hit takes from others."""
         self._shared_s = output_tokens * costs.decode_base_s
         """The fixed cost of its decode steps, which a batch pays together."""
-        self._batch = max(1.0, min(self._hbm_tokens / self._tokens, rank.max_running or math.inf))
+        self._batch = max(1.0, min(rank.tiers["hbm"].capacity_tokens / self._tokens, rank.max_running or math.inf))
+        """The turns that run at once in a full engine."""
         self._keepings = list(_keepings(turns, output_tokens, costs))
 
     def turns_per_s(self, agents: float, rebuild_s: float) -> float:

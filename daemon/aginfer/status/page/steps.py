@@ -1,4 +1,4 @@
-"""What to do next. Each step answers a cause that was seen, and there is none while nobody suffers."""
+"""What to do next. Each step answers a cause that was seen to cost output, or to make turns late."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -8,7 +8,7 @@ from aginfer.protocol import CODEC_BITS, codec_gain
 from aginfer.scheduler.loop import ControlLoop
 from aginfer.scheduler.programs import Program, TrafficClass
 from aginfer.scheduler.view import EngineView
-from aginfer.status.history import CAUSES, Cause, Tally
+from aginfer.status.history import CAUSES, SPANS_S, Cause, Tally
 from aginfer.status.memory import usage_by_tier
 from aginfer.status.metrics import Metrics
 from aginfer.status.page.estimates import Estimates
@@ -37,7 +37,6 @@ _LIMITS: dict[Cause, _Limit] = {
 """The other causes pass by themselves."""
 _COSTLY_SHARE = 0.1
 """Of a class's turns that are late, or of output that is lost."""
-_FULL_SHARE = 0.9
 _HEAVY_WEAR_BYTES_PER_DAY = 2e12
 """What a 2 TB drive takes, if it is rated for one write a day."""
 _WEAR_SAMPLE_S = 240
@@ -71,7 +70,7 @@ class Advice:
         now: float,
     ) -> None:
         self._loop = loop
-        self._reuse = metrics.reuse
+        self._unknown = metrics.reuse.unknown(Tally.of(metrics.history.slots[SPANS_S[0]]).totals)
         self._steady_s = metrics.history.steady_s
         self._recent = Tally.of(metrics.history.steady_slots())
         self._waits_s = metrics.waits_s(loop.tracker.held, now)
@@ -118,7 +117,7 @@ class Advice:
         """None while the engine cannot serve: the status says what to do, and nothing else can be judged."""
         if (view := self._loop.view) is None or not view.state.ready:
             return []
-        remedy = self._reuse.unknown(self._recent.totals).get("recomputed_tokens")
+        remedy = self._unknown.get("recomputed_tokens")
         unknown = [Notice("Find out whether the cache thrashes", remedy)] if remedy else []
         for_capacity = self._for_capacity(view) if self._loop.mode == "active" else self._for_an_observer()
         return [*_for_a_fault(view), *unknown, *self._for_clients(census), *for_capacity, *self._for_wear(view)]
@@ -134,7 +133,8 @@ class Advice:
             yield Notice("Check the chat template", f"{detail} {remedy}")
 
     def _for_an_observer(self) -> Iterator[Notice]:
-        if self._estimates.gain > 1 + _COSTLY_SHARE if self._estimates else self._rebuilds_cost_output:
+        would_help = self._estimates.gain > 1 + _COSTLY_SHARE if self._estimates else self._rebuilds_cost_output
+        if would_help:
             detail = "Agents evict one another's KV. `PUT /aginfer/mode` with `active` lets the gate limit that."
             yield Notice("Start scheduling", detail)
 
@@ -167,8 +167,9 @@ class Advice:
             buys = f" Up to {_sized(more_bytes)} a day more would replace the rebuilds with reads." * bool(more_bytes)
             remedy = "Raise `--disk-write-gb-per-day`, if the drive can take it."
             return "Allow the disk more writes", f"{limit}{buys} {remedy}"
-        if disk.used_tokens > _FULL_SHARE * disk.capacity_tokens:
-            return "Give the disk tier more room", "It is full, so KV is dropped and rebuilt. Raise `--disk-gb`."
+        # The gate takes a disk for crowded well before it is full.
+        if disk.pressure > self._loop.policy.settings.disk_share / 2:
+            return "Give the disk tier more room", "It is too small for these agents. Raise `--disk-gb`."
         return "Give the cache more DRAM", "Raise SGLang's `--hicache-size`, or add a replica."
 
     def _for_wear(self, view: EngineView) -> Iterator[Notice]:

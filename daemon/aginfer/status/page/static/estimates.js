@@ -2,6 +2,9 @@
 import { byId, write, writeList, writeProse } from "./dom.js";
 import { percent, whole } from "./format.js";
 
+// A few agents say little about a great many.
+const FURTHEST = 10;
+
 const agents = (count) => (Math.round(count) === 1 ? "agent" : "agents");
 
 function saving({ gain, rebuild_share }, isActive) {
@@ -13,11 +16,12 @@ function saving({ gain, rebuild_share }, isActive) {
 }
 
 function room({ agents: present, most_agents }, isActive, isOverloaded) {
-  const [now, most] = [Math.round(present), Math.round(most_agents)];
+  const now = Math.max(1, Math.round(present));
+  const [most, over] = most_agents > FURTHEST * now ? [FURTHEST * now, "over "] : [Math.round(most_agents), ""];
   const [count, fit] = [Math.abs(most - now), isActive ? "fit" : "would fit"];
   const unit = most < now ? `${agents(count)} too many, by estimate` : `more ${agents(count)}, by estimate`;
-  const about = `With about ${whole(now)} at work, ${whole(most)} like them ${fit} within the target wait${isActive ? "" : " under aginfer"}.`;
-  return { value: whole(count), unit, about, isHigh: most < now && isOverloaded };
+  const about = `With about ${whole(now)} at work, ${over}${whole(most)} like them ${fit} within the target wait${isActive ? "" : " under aginfer"}.`;
+  return { value: `${whole(count)}${over && "+"}`, unit, about, isHigh: most < now && isOverloaded };
 }
 
 export function showEstimates({ estimates, estimates_unknown, mode, load }) {
