@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -35,12 +36,15 @@ from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCach
 from sglang.srt.runtime_context import get_context, get_memory  # noqa: E402
 
 from aginfer_sglang.adapter.capacity import one_copy  # noqa: E402
+from aginfer_sglang.adapter.capacity.coded_pool import CodedHostPool, Source  # noqa: E402
 from aginfer_sglang.adapter.capacity.replication import Replication  # noqa: E402
+from aginfer_sglang.adapter.wrap import around_while  # noqa: E402
 from aginfer_sglang.host.memory import Sharers  # noqa: E402
 from aginfer_sglang.host.order import CopyOrder  # noqa: E402
 
 TOKENS, LAYERS, COPIED_PAGES = 2048, 2, 3
 LATE_CYCLES = 200_000_000
+CODED = "MLA, under the exact codec"
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 
 
@@ -71,6 +75,7 @@ def families(device: str) -> dict[str, Callable[[], list[Any]]]:
     return {
         "MLA": lambda: [latent(BF16)],
         "MLA in FP8, with an MTP draft": lambda: [latent(FP8), latent(FP8, 1)],
+        CODED: lambda: [latent(BF16)],
         "Sparse attention": lambda: [sparse(BF16, 576)],
         "Sparse attention in FP8, with an MTP draft": lambda: [sparse(FP8, 656), sparse(FP8, 656, 1)],
         "DeepSeek-V4": lambda: [compressed()],
@@ -87,10 +92,16 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
             yield from tensors_in(part)
 
 
+def coded_pool(_stock: Any, kv_pool: Any, page_size: int, **_: Any) -> CodedHostPool:
+    layout, backend = get_memory().hicache_mem_layout, get_memory().hicache_io_backend
+    source = Source.of("exact", [kv_pool], page_size)
+    return CodedHostPool(source, host_to_device_ratio=2, host_size=0, layout=layout, io_backend=backend)
+
+
 class Tier:
     """SGLang's host pools and its controller, for these device pools, with no tree above them."""
 
-    def __init__(self, pools: list[Any]) -> None:
+    def __init__(self, pools: list[Any], *, is_coded: bool = False) -> None:
         target, *drafts = pools
         allocator = mock.Mock(size_full=TOKENS, get_kvcache=lambda: target)
         groups = dict.fromkeys(("tp_cache_group", "attn_cp_cache_group", "attn_tp_cache_group", "pp_cache_group"))
@@ -100,7 +111,8 @@ class Tier:
         components |= {assembler.ComponentType.SWA} if isinstance(target, DeepSeekV4TokenToKVPool) else set()
         cache = SimpleNamespace(components=components)
         strategy = assembler._select_strategy(target, components)
-        built = strategy.build(cache=cache, kvcache=target, params=params, server_args=None, load_cache_event=None)
+        with around_while(assembler, "build_kv_host_pool", coded_pool) if is_coded else contextlib.nullcontext():
+            built = strategy.build(cache=cache, kvcache=target, params=params, server_args=None, load_cache_event=None)
         self.controller: HybridCacheController = built.cache_controller
         self.engine, self.entries = self.controller.l2_transfer_engine, built.host_pool_group.entries
         self._page_size, self._device = target.page_size, target.device
@@ -114,7 +126,8 @@ class Tier:
     def fill(self, seed: int | None) -> None:
         noise = torch.Generator().manual_seed(seed or 0)
         for buffer in self.buffers:
-            buffer.zero_() if seed is None else buffer.copy_(torch.randint(256, buffer.shape, generator=noise))
+            numbers = torch.randn(buffer.numel() // 2, generator=noise, dtype=BF16)
+            buffer.zero_() if seed is None else buffer.copy_(numbers.view(torch.uint8).view(buffer.shape))
 
     def copy(self, first_device_page: int, *, down: bool, late: bool = False, pages: int = COPIED_PAGES) -> Any:
         """To or from the same host pages, as the tree would ask for it. Returns the event of its end."""
@@ -182,12 +195,12 @@ def check(device: str, say: Callable[[str], None]) -> bool:
     say("| Pools | Shared | Late writer | Slow reader | Down, ms | Private | Up, ms | Private |\n" + "|---" * 8 + "|")
     ordered, unordered = [], []
     for name, build in families(device).items():
-        pools = build()
-        private = Tier(pools)
+        make = partial(Tier, build(), is_coded=name == CODED)
+        private = make()
         expected = [private.with_a_late_writer(0), private.with_a_slow_reader(0)]
         assert all(buffer.any() for buffer in expected[0]), f"{name}: some of its KV was not copied"
         with shared_by_all(device):
-            shared, careless = Tier(pools), Tier(pools)
+            shared, careless = make(), make()
         ordered += (verdicts := is_right(shared, expected))
         names = ", ".join(str(each.name) for each in shared.entries if one_copy.sharers(each.host_pool))
         times = [f"{tier.milliseconds(down=down):.2f}" for down in (True, False) for tier in (shared, private)]

@@ -56,6 +56,26 @@ def test_another_sglang_is_gated_unless_it_is_allowed(monkeypatch):
     assert levels.of_version("9.9").level == "managed"
 
 
+def test_one_copy_grows_every_pool_alike_in_the_same_bytes():
+    assert levels.one_copy_gain([(100, 8)]) == 8
+    gain = levels.one_copy_gain([(90, 4), (10, 1)])
+    assert gain * (90 + 4 * 10) == pytest.approx(4 * 100)
+
+
+def test_options_that_spread_kv_over_ranks_rule_out_one_copy():
+    assert levels.why_no_one_copy({"pp_size": 1, "attn_dp_size": 2, "disaggregation_mode": "prefill"}) is None
+    assert "--dcp-size is 2" in levels.why_no_one_copy({"dcp_size": 2})
+
+
+@pytest.mark.parametrize(("value", "is_on"), [("", True), ("1", True), ("0", False), ("False ", False)])
+def test_one_copy_is_on_unless_it_is_switched_off(monkeypatch, value, is_on):
+    monkeypatch.setenv("AGINFER_ONE_COPY", value)
+    assert Demands.from_variables().one_copy is is_on
+    monkeypatch.setenv("AGINFER_ONE_COPY", "perhaps")
+    with pytest.raises(ValueError, match="AGINFER_ONE_COPY is 'perhaps'"):
+        Demands.from_variables()
+
+
 def test_variables_count(monkeypatch):
     monkeypatch.setenv("SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND", "rust")
     assert levels.of_variables().level == "gated"

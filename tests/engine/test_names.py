@@ -157,6 +157,16 @@ def test_sglang_has_them_all_and_the_loss_of_a_method_is_seen(monkeypatch):
     assert lost > 30
 
 
+def test_a_functions_names_are_its_parameters(monkeypatch):
+    class Engine:
+        def submit(self, transfers, *, stream):
+            pass
+
+    monkeypatch.setattr(importlib, "import_module", lambda _: argparse.Namespace(Engine=Engine))
+    lost = names.missing({"any:Engine.submit": "transfers stream key", "any:Engine.gone": "transfers"})
+    assert list(lost) == ["Engine.submit.key", "any:Engine.gone"]
+
+
 def test_an_attribute_counts_only_if_it_is_set(monkeypatch):
     class Cache:
         declared: int

@@ -194,6 +194,14 @@ async def stage_the_same_memory_holds_twice_the_tokens_and_a_failure_falls_back(
     return f"bytes and tokens: {private} apart, {shared} shared"
 
 
+async def stage_sharded_heads_stay_private_and_the_switch_works():
+    only_when_slow()
+    for shape, env, said in (("llama", {}, False), ("deepseek_v3", {"AGINFER_ONE_COPY": "0"}, True)):
+        with ranks(2, shape=shape, env=NO_DISK | env) as own:
+            support = await support_of(own)
+            assert support["sharing_ranks"] == 1 and ("since --no-one-copy is given" in support["reason"]) == said
+
+
 async def stage_states_stay_private_and_a_draft_is_shared():
     only_when_slow()
     draft = "--speculative-algorithm", "NEXTN", "--speculative-num-steps", 2, "--speculative-eagle-topk", 1
@@ -255,7 +263,7 @@ async def stage_the_rust_tree_gets_one_copy_and_the_codec():
 
 async def stage_data_parallel_attention_gets_the_codec():
     only_when_slow()
-    with ranks(2, "--attn-dp-size", 2, env=NO_DISK, site="", codec="auto") as own:
+    with ranks(2, "--attn-dp-size", 2, env=NO_DISK, site="attention_groups", codec="auto") as own:
         support = await check_gated_capacity(own, "data-parallel attention", 1)
         async with Client(own.url, headers={"x-data-parallel-rank": "1"}) as engine:
             await check_holds(engine, 12)
@@ -277,7 +285,7 @@ async def stage_four_ranks():
 
 async def stage_four_ranks_in_two_attention_groups():
     only_when_slow()
-    with ranks(4, "--attn-dp-size", 2, env=NO_DISK, codec="auto") as own:
+    with ranks(4, "--attn-dp-size", 2, env=NO_DISK, site="attention_groups", codec="auto") as own:
         support = await check_gated_capacity(own, "data-parallel attention", 2)
         async with Client(own.url, headers={"x-data-parallel-rank": "1"}) as engine:
             await check_holds(engine, 14)

@@ -38,6 +38,7 @@ def sharers(host_pool: Any) -> range | None:
 class OneCopy:
     def __init__(self, runner: Any, draft_plan: Any) -> None:
         self._runner = runner
+        self._device = torch.device(runner.device)
         self._draft_plan = draft_plan
         self.sharing_ranks = 1
         self.gain = 1.0
@@ -47,7 +48,8 @@ class OneCopy:
     def build_pools(self, build: Hook, cache: Any, params: Any, server_args: Any, **given: Any) -> None:
         replicated = replication.of_model(self._runner, get_parallel().attn_tp_size)
         if replicated.alike > 1:
-            cause = levels.why_no_one_copy(server_args.resolved_dict()) or _why_not(cache, given["storage_backend"])
+            cause = levels.why_no_one_copy(server_args.resolved_dict())
+            cause = cause or _why_not(self._device, cache, given["storage_backend"])
             cause = cause or self._try(lambda: build(cache, params, server_args, **given), params, replicated)
             if not cause:
                 _refuse_other_storage(cache)
@@ -70,7 +72,7 @@ class OneCopy:
             if len(ranks.ranks) == 1:
                 return "those that hold the same KV are on different hosts"
             gain = min(ranks.agree("size it", lambda: replication.gain(params, self._draft_plan, len(ranks.ranks))))
-            with _larger_by(gain), sharing(ranks, torch.device(self._runner.device), replicated):
+            with _larger_by(gain), sharing(ranks, self._device, replicated):
                 build()
         except Unshareable as cause:
             return str(cause)
@@ -78,10 +80,10 @@ class OneCopy:
         return None
 
 
-def _why_not(cache: Any, storage_backend: str | None) -> str | None:
+def _why_not(device: torch.device, cache: Any, storage_backend: str | None) -> str | None:
     if not announce.demands().one_copy:
         return "--no-one-copy is given"
-    if torch.version.hip or torch.device(cache.device).type not in ("cuda", "cpu"):
+    if torch.version.hip or device.type not in ("cuda", "cpu"):
         return "one copy is made for NVIDIA's GPUs only"
     if storage_backend and not _is_our_store(cache, storage_backend):
         return f"every rank would write pages from the storage backend `{storage_backend}`"
@@ -149,6 +151,8 @@ def sharing(ranks: Sharers, device: torch.device, replicated: replication.Replic
             if not replicated.covers(host_pool):
                 raise Unshareable(f"a {type(host_pool).__name__} may differ between ranks")
             host_pool.aginfer_sharers, host_pool.aginfer_shared = ranks.ranks, Shared(str(name), order)
+            if not order.is_writer:
+                transfers.refuse_writes(host_pool)
         transfers.reuse_slots_in_order(host_pool)
         return build(host_pool=host_pool, name=name, **given)
 

@@ -34,6 +34,8 @@ class Replication(NamedTuple):
 
 def of_model(runner: Any, ranks: int) -> Replication:
     """Heads are counted in the layers that were loaded, since a configuration has many ways to give their number."""
+    if ranks == 1:
+        return Replication(1, has_heads=False)
     is_latent = runner.model_config.attention_arch.name == "MLA"
     if is_latent or isinstance(runner.token_to_kv_pool, DeepSeekV4TokenToKVPool):
         return Replication(ranks, has_heads=False)

@@ -12,7 +12,17 @@ from sglang.srt.mem_cache.l2_transfer import L2TransferEngine
 from aginfer_sglang.adapter.capacity.shared import shared
 from aginfer_sglang.adapter.wrap import Hook, Seams, around
 
+_IS_WRITE = {"host_to_device": False, "device_to_host": True, "fenced_device_to_host": True}
+
 seams = Seams()
+
+
+def refuse_writes(host_pool: Any) -> None:
+    """On a rank that only reads. Another SGLang may have a way to write that the seams here do not see."""
+
+    @around(host_pool, "backup_from_device_all_layer")
+    def _(*_: Any, **__: Any) -> None:
+        raise RuntimeError("aginfer: a second rank was about to write to the shared host tier: pass --no-one-copy")
 
 
 def reuse_slots_in_order(host_pool: Any) -> None:
@@ -30,19 +40,19 @@ def reuse_slots_in_order(host_pool: Any) -> None:
 
 @seams.around(L2TransferEngine, "_submission")
 @contextlib.contextmanager
-def _(submission: Hook, engine: Any, transfers: list[Any], stream: Any, direction: str, *args: Any) -> Iterator[Any]:
+def _(submission: Hook, engine: Any, transfers: list[Any], stream: Any, transfer_key: str, *args: Any) -> Iterator[Any]:
     """The body queues the copy on `stream`."""
     ours = [(each, pool) for each in transfers if (pool := shared(each.host_pool))]
     if not ours:
-        with submission(engine, transfers, stream, direction, *args) as queued:
+        with submission(engine, transfers, stream, transfer_key, *args) as queued:
             yield queued
         return
     order = ours[0][1].order
-    is_write = direction != "host_to_device"
+    is_write = _IS_WRITE[transfer_key]
     order.begin([pool.access(each.host_pool, each.host_indices) for each, pool in ours], is_write=is_write)
     if is_write and not order.is_writer:
         transfers = [each for each in transfers if not shared(each.host_pool)]
-    with submission(engine, transfers, stream, direction, *args) as queued:
+    with submission(engine, transfers, stream, transfer_key, *args) as queued:
         yield queued
         order.end()
 

@@ -1,14 +1,15 @@
 """Every name of SGLang's that the plugin imports, reads, sets, wraps or overrides, in a list for each set of seams.
 
 They are checked at start-up. One that has gone would otherwise fail at the first eviction, or, if it is overridden or
-set, never take effect. A key is a module under `sglang`, and after a colon a class in it. `tests/engine/test_names.py`
-keeps the lists complete.
+set, never take effect. A key is a module under `sglang`, and after a colon a class in it, or a function, whose names
+are its parameters. `tests/engine/test_names.py` keeps the lists complete.
 """
 
 import dis
 import importlib
 import inspect
 from collections.abc import Iterator
+from operator import attrgetter
 
 
 def check(*lists: dict[str, str]) -> None:
@@ -18,17 +19,19 @@ def check(*lists: dict[str, str]) -> None:
 
 def missing(names: dict[str, str]) -> Iterator[str]:
     for place, members in names.items():
-        module_name, _, class_name = place.partition(":")
+        module_name, _, inner_name = place.partition(":")
         try:
             module = importlib.import_module(f"sglang.{module_name}")
-            owner = getattr(module, class_name) if class_name else module
+            owner = attrgetter(inner_name)(module) if inner_name else module
         except (ImportError, AttributeError):
             yield place
             continue
         absent = {name for name in members.split() if not hasattr(owner, name)}
+        if inspect.isfunction(owner):
+            absent -= inspect.signature(owner).parameters.keys()
         for base in getattr(owner, "__mro__", ()):
             absent -= _of_instances(base, absent)
-        yield from (f"{class_name or module_name}.{name}" for name in sorted(absent))
+        yield from (f"{inner_name or module_name}.{name}" for name in sorted(absent))
 
 
 def _of_instances(owner: type, wanted: set[str]) -> set[str]:

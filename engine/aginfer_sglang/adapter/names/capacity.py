@@ -1,8 +1,9 @@
 """The names that one copy a host needs. Any SGLang that has them all gets it."""
 
 _CACHE = "srt.mem_cache"
+_ASSEMBLER = f"{_CACHE}.hybrid_cache.hybrid_pool_assembler"
 
-BUILDER = {f"{_CACHE}.kv_cache_builder": "build_kv_cache"}
+BUILDER = {f"{_CACHE}.kv_cache_builder:build_kv_cache": "hicache_draft_plan tp_worker"}
 """The codecs need it too."""
 
 ONE_COPY = {
@@ -10,7 +11,8 @@ ONE_COPY = {
     "srt.distributed.parallel_state:GroupCoordinator": "cpu_group",
     "srt.layers.linear:QKVParallelLinear": "num_kv_head_replicas total_num_kv_heads",
     "srt.layers.radix_attention:RadixAttention": "children modules",
-    "srt.managers.cache_controller:HiCacheController": "mem_pool_host move_indices",
+    "srt.managers.cache_controller:HiCacheController": "mem_pool_host",
+    "srt.managers.cache_controller:HiCacheController.move_indices": "device_indices host_indices",
     "srt.managers.tp_worker:TpModelWorker": "model_runner",
     "srt.model_executor.model_runner:ModelRunner": "device model model_config token_to_kv_pool",
     "srt.runtime_context": "get_memory get_parallel",
@@ -25,16 +27,19 @@ ONE_COPY = {
     f"{_CACHE}.hybrid_cache.hybrid_cache_controller:HybridCacheController": """
         _page_backup _page_transfer attach_storage_backend
     """,
-    f"{_CACHE}.hybrid_cache.hybrid_pool_assembler": """
-        attach_hybrid_pool_to_unified_cache build_mamba_host_pool build_pool_entry
-    """,
+    _ASSEMBLER: "build_mamba_host_pool",
+    f"{_ASSEMBLER}:attach_hybrid_pool_to_unified_cache": "cache params server_args storage_backend",
+    f"{_ASSEMBLER}:build_pool_entry": "host_pool name",
     f"{_CACHE}.l2_transfer:L2Transfer": "host_indices host_pool",
-    f"{_CACHE}.l2_transfer:L2TransferEngine": "_submission",
+    f"{_CACHE}.l2_transfer:L2TransferEngine._submission": "stream transfer_key transfers",
     f"{_CACHE}.pool_host.base": """
         HICACHE_HOST_MEMORY_RESERVE_BYTES _host_memory_budget available_host_memory_bytes host_memory_budget_scope
         ranks_per_host
     """,
-    f"{_CACHE}.pool_host.base:HostKVCache": "_merge_release_slots allocator destroy page_size release_slots",
+    f"{_CACHE}.pool_host.base:HostKVCache": """
+        _merge_release_slots allocator backup_from_device_all_layer destroy page_size release_slots
+    """,
+    f"{_CACHE}.pool_host.common:alloc_with_host_register": "allocator dims dtype registration_granularity_bytes",
     f"{_CACHE}.pool_host.common": "ALLOC_MEMORY_FUNCS _cuda_host_register _cuda_host_unregister",
     f"{_CACHE}.pool_host.group:HostPoolGroup": "entries",
 }

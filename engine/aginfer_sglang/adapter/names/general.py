@@ -17,8 +17,6 @@ _OPTIONS = {
     "srt.configs.nemotron_shortcut": "sdsa_index_head_dim",
     "srt.environ": "envs",
     "srt.environ:Envs": "SGLANG_ENABLE_TREE_CACHE_SANITY_CHECK SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR",
-    f"{_CACHE}.hicache_storage:PoolName": "DRAFT_INDEXER INDEXER",
-    f"{_CACHE}.pool_host.mha": "MHATokenToKOnlyPoolHost",
     "srt.plugins": "load_plugins",
     "srt.runtime_context": "get_device get_memory get_parallel get_platform get_serving",
     "srt.server_args": "prepare_server_args",
@@ -72,7 +70,13 @@ _PROCESSES = {
     "srt.utils.common": "TypeBasedDispatcher",
 }
 
-NAMES = _OPTIONS | _PROCESSES
+_POOL_KINDS = {
+    f"{_CACHE}.device_pool_info:MHABufferInfo": "page_envelope",
+    f"{_CACHE}.hicache_storage:PoolName": "DRAFT_INDEXER INDEXER",
+    f"{_CACHE}.pool_host.mha": "MHATokenToKOnlyPoolHost",
+}
+
+NAMES = _OPTIONS | _PROCESSES | _POOL_KINDS
 
 IN_THE_SERVER = {
     "srt.entrypoints.http_server": "app set_global_state",
