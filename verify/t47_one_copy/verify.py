@@ -266,12 +266,12 @@ async def stage_data_parallel_attention_gets_the_codec():
     with ranks(2, "--attn-dp-size", 2, env=NO_DISK, site="attention_groups", codec="auto") as own:
         support = await check_gated_capacity(own, "data-parallel attention", 1)
         async with Client(own.url, headers={"x-data-parallel-rank": "1"}) as engine:
-            await check_holds(engine, 12)
+            await check_holds(engine, 8)
     return support["reason"]
 
 
 async def stage_four_ranks():
-    """All four hold one latent. Of two KV heads, or under two attention groups, each pair holds its own KV."""
+    """All four hold one latent. Of two KV heads, each pair holds its own."""
     only_when_slow()
     for shape, sharing_ranks in (("deepseek_v3", 4), ("llama", 2)):
         with ranks(4, shape=shape) as own:

@@ -9,10 +9,10 @@ def _install(install=aginfer_sglang.install):
     from sglang.srt.layers import dp_attention
     from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 
-    group = parallel_state.GroupCoordinator
+    group, groups = parallel_state.GroupCoordinator, parallel_state._groups
     group.all_gather_into_tensor = group._all_gather_into_tensor
     group.reduce_scatter_tensor = group._reduce_scatter_tensor
-    parallel_state.inplace_all_reduce = lambda tensor, group_name: parallel_state._groups[group_name]().all_reduce(
+    parallel_state.inplace_all_reduce = lambda tensor, group_name: groups[group_name]().all_reduce(
         tensor
     )
     dp_attention.memcpy_func = dp_attention.memcpy_cpu
