@@ -68,7 +68,7 @@ class OneCopy:
         """Returns why it failed."""
         try:
             # Groups of data-parallel attention agree too, since building pools takes collectives over them all.
-            ranks = Sharers(get_parallel().tp_group.cpu_group, replicated.alike)
+            ranks = Sharers(get_parallel().tp_group.cpu_group, math.gcd(replicated.alike, base.ranks_per_host()))
             if len(ranks.ranks) == 1:
                 return "those that hold the same KV are on different hosts"
             gain = min(ranks.agree("size it", lambda: replication.gain(params, self._draft_plan, len(ranks.ranks))))
