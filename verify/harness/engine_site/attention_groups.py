@@ -12,9 +12,7 @@ def _install(install=aginfer_sglang.install):
     group, groups = parallel_state.GroupCoordinator, parallel_state._groups
     group.all_gather_into_tensor = group._all_gather_into_tensor
     group.reduce_scatter_tensor = group._reduce_scatter_tensor
-    parallel_state.inplace_all_reduce = lambda tensor, group_name: groups[group_name]().all_reduce(
-        tensor
-    )
+    parallel_state.inplace_all_reduce = lambda tensor, group_name: groups[group_name]().all_reduce(tensor)
     dp_attention.memcpy_func = dp_attention.memcpy_cpu
     TorchNativeAttnBackend.get_cuda_graph_seq_len_fill_value = lambda _backend: 1
 
