@@ -38,7 +38,8 @@ from sglang.srt.runtime_context import get_context, get_memory  # noqa: E402
 from aginfer_sglang.adapter.capacity import one_copy  # noqa: E402
 from aginfer_sglang.adapter.capacity.coded_pool import CodedHostPool, Source  # noqa: E402
 from aginfer_sglang.adapter.capacity.replication import Replication  # noqa: E402
-from aginfer_sglang.adapter.wrap import around_while  # noqa: E402
+from aginfer_sglang.adapter.capacity.slots import move_indices  # noqa: E402
+from aginfer_sglang.adapter.wrap import around, around_while  # noqa: E402
 from aginfer_sglang.host.memory import Sharers  # noqa: E402
 from aginfer_sglang.host.order import CopyOrder  # noqa: E402
 
@@ -229,6 +230,7 @@ def measure_start(device: str, size_gb: float, say: Callable[[str], None]) -> No
 
 def run(rank: int, options: argparse.Namespace, meeting: str) -> None:
     dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=options.ranks)
+    around(HybridCacheController, "move_indices")(move_indices)
     settings = {"hicache_ratio": 2.0, "hicache_io_backend": "kernel", "hicache_mem_layout": "page_first"}
     if options.device == "cuda":
         torch.cuda.set_device(rank % torch.cuda.device_count())

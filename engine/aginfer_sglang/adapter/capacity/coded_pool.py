@@ -12,6 +12,7 @@ from sglang.srt.mem_cache.pool_host.base import HostKVCache
 from typing_extensions import override
 
 from aginfer.protocol import CODEC_BITS
+from aginfer_sglang.adapter.capacity.slots import on_cpu, remembering
 from aginfer_sglang.codec.kernels.exact import ExactKernels
 from aginfer_sglang.codec.kernels.lossy import LossyKernels
 from aginfer_sglang.codec.layout import FORMAT, ExactLayout, Layout, Plane, Uncodable
@@ -106,11 +107,12 @@ class CodedHostPool(HostKVCache):
     def prepare_transfer_indices(self, host_indices: Any, device_indices: Any, io_backend: str) -> Any:
         if io_backend == "kernel":
             return host_indices, device_indices
-        return tuple(slots.to(self._transfer_device, non_blocking=True) for slots in (host_indices, device_indices))
+        there, here = (slots.to(self._transfer_device, non_blocking=True) for slots in (host_indices, device_indices))
+        return remembering(there, host_indices), here
 
     @override
     def backup_from_device_all_layer(self, _pool: Any, host_indices: Any, device_indices: Any, _backend: str) -> None:
-        host_indices, written = host_indices.cpu(), torch.get_device_module(self._transfer_device).Event()
+        host_indices, written = on_cpu(host_indices), torch.get_device_module(self._transfer_device).Event()
         self.codec.encode(device_indices, host_indices)
         written.record()
         self._writes |= dict.fromkeys(pages_of(host_indices, self.page_size).tolist(), written)

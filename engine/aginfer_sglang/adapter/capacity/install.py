@@ -7,6 +7,7 @@ import msgspec
 
 from aginfer.protocol import Support
 from aginfer_sglang.adapter import announce, names
+from aginfer_sglang.adapter.capacity import slots
 from aginfer_sglang.adapter.names import capacity, codecs
 from aginfer_sglang.adapter.wrap import Hook, around, around_while
 
@@ -25,9 +26,11 @@ class Capacity:
     def attach(self) -> None:
         announce.check_demands(Support(), self._no_codec)
         if not (self._no_codec and self._no_one_copy):
+            from sglang.srt.managers.cache_controller import HiCacheController
             from sglang.srt.mem_cache import kv_cache_builder
 
             around(kv_cache_builder, "build_kv_cache")(self._build)
+            around(HiCacheController, "move_indices")(slots.move_indices)
 
     def added_to(self, support: Support) -> Support:
         notes, gain = [support.reason], 1.0

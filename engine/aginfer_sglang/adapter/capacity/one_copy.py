@@ -110,11 +110,11 @@ def _larger_by(gain: float) -> Iterator[None]:
     if budget is None:
         free_bytes = base.available_host_memory_bytes(allow_cgroup_fallback=True)
         budget = (free_bytes - base.HICACHE_HOST_MEMORY_RESERVE_BYTES) // base.ranks_per_host()
-    # A pair is plain memory and huge pages, which are alternatives.
-    budget_bytes = max(budget) if isinstance(budget, tuple) else budget
+    # A pair is plain memory and huge pages. SGLang charges a shared pool to the first, wherever it lies.
+    larger = (int(max(budget) * gain), int(budget[1] * gain)) if isinstance(budget, tuple) else int(budget * gain)
     with (
         memory.override(hicache_ratio=memory.hicache_ratio * gain, hicache_size=memory.hicache_size * gain),
-        base.host_memory_budget_scope(int(budget_bytes * gain)),
+        base.host_memory_budget_scope(larger),
     ):
         yield
 
@@ -181,18 +181,27 @@ class _Pins:
     def __init__(self, device: torch.device) -> None:
         self._has_gpu = device.type == "cuda"
         self._buffers: list[torch.Tensor] = []
-        self._spare_bytes = torch.cuda.mem_get_info()[0] // 2 if self._has_gpu else 0
+        self._spare_bytes = torch.cuda.mem_get_info()[0] // 4 if self._has_gpu else 0
+        """The rest of what is free is left to the forward pass."""
 
     def add(self, memory: torch.Tensor, unit_bytes: int | None = None) -> None:
         """A GPU may keep tables of what it has mapped in its own memory, and each now maps all of the host's pool."""
         if not self._has_gpu:
             return
         free_bytes = torch.cuda.mem_get_info()[0]
-        common._cuda_host_register(memory, unit_bytes)
+        try:
+            common._cuda_host_register(memory, unit_bytes)
+        except RuntimeError:
+            # CUDA keeps the error until a launch reports it, which would be one of those that build private pools.
+            with contextlib.suppress(RuntimeError):
+                torch.ones(1, device="cuda")
+            raise
         self._buffers.append(memory)
-        self._spare_bytes -= free_bytes - torch.cuda.mem_get_info()[0]
+        if (taken_bytes := free_bytes - torch.cuda.mem_get_info()[0]) > 0:
+            _log.info("aginfer: mapping %.1f GB of DRAM took %.2f GB of HBM", len(memory) / 1e9, taken_bytes / 1e9)
+        self._spare_bytes -= taken_bytes
         if self._spare_bytes < 0:
-            raise MemoryError("that takes over half of the GPU's free memory. Lower --mem-fraction-static")
+            raise MemoryError("that takes over a quarter of the GPU's free memory. Lower --mem-fraction-static")
 
     def remove_all(self) -> None:
         while self._buffers:

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from aginfer_sglang.adapter.capacity.slots import on_cpu
 from aginfer_sglang.host.order import Access, CopyOrder
 
 
@@ -12,7 +13,7 @@ class Shared(NamedTuple):
     order: CopyOrder
 
     def access(self, host_pool: Any, slots: Any) -> Access:
-        return Access(self.name, getattr(slots, "aginfer_on_cpu", slots).cpu(), host_pool.page_size)
+        return Access(self.name, on_cpu(slots), host_pool.page_size)
 
 
 def shared(host_pool: Any) -> Shared | None:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from sglang.srt.managers.cache_controller import HiCacheController
 from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
 from sglang.srt.mem_cache.l2_transfer import L2TransferEngine
 
@@ -55,15 +54,6 @@ def _(submission: Hook, engine: Any, transfers: list[Any], stream: Any, transfer
     with submission(engine, transfers, stream, transfer_key, *args) as queued:
         yield queued
         order.end()
-
-
-@seams.around(HiCacheController, "move_indices")
-def _(move: Hook, controller: Any, host_indices: Any, device_indices: Any) -> Any:
-    """Reading the slots back from the GPU would wait for the forward pass."""
-    moved = move(controller, host_indices, device_indices)
-    if moved[0] is not host_indices:
-        moved[0].aginfer_on_cpu = host_indices
-    return moved
 
 
 @seams.around(HybridCacheController, "_page_backup")

@@ -3,8 +3,11 @@
 _CACHE = "srt.mem_cache"
 _ASSEMBLER = f"{_CACHE}.hybrid_cache.hybrid_pool_assembler"
 
-BUILDER = {f"{_CACHE}.kv_cache_builder:build_kv_cache": "hicache_draft_plan tp_worker"}
-"""The codecs need it too."""
+BUILDER = {
+    "srt.managers.cache_controller:HiCacheController.move_indices": "device_indices host_indices",
+    f"{_CACHE}.kv_cache_builder:build_kv_cache": "hicache_draft_plan tp_worker",
+}
+"""The codecs need these too."""
 
 ONE_COPY = {
     "srt.configs.model_config:ModelConfig": "attention_arch",
@@ -12,7 +15,6 @@ ONE_COPY = {
     "srt.layers.linear:QKVParallelLinear": "num_kv_head_replicas total_num_kv_heads",
     "srt.layers.radix_attention:RadixAttention": "children modules",
     "srt.managers.cache_controller:HiCacheController": "mem_pool_host",
-    "srt.managers.cache_controller:HiCacheController.move_indices": "device_indices host_indices",
     "srt.managers.tp_worker:TpModelWorker": "model_runner",
     "srt.model_executor.model_runner:ModelRunner": "device model model_config token_to_kv_pool",
     "srt.runtime_context": "get_memory get_parallel",
