@@ -113,7 +113,7 @@ def test_a_load_is_carried_only_at_a_usable_speed(demand):
     quick, patient = (search.Search(arm, demand, search.Goal(60, speed), 1000) for speed in (50, 10))
     assert 0 < quick.agents < patient.agents / 1.3
     assert quick.trials[quick.agents].agent_tokens_per_s >= 50 > quick.beyond.agent_tokens_per_s
-    assert not quick.beyond.late_share and not quick.is_limited_by_cache
+    assert not quick.beyond.late_share and quick.limit == "speed"
 
 
 @pytest.mark.parametrize("near", [None, 0, 5000])

@@ -44,7 +44,7 @@ class _Group:
         for choice in (choices.codec_choice(deployment), *choices.disk_choices(deployment, question.disk, best)):
             # Stock SGLang holds less than aginfer, so its disk can help when aginfer's cannot.
             beside = self.searches[best.name if choice.name.startswith("sglang") else "aginfer"]
-            if choice.arm and not beside.is_limited_by_cache:
+            if choice.arm and beside.limit != "cache":
                 choice = replace(choice, arm=None, why_not="the GPU is the limit, and a larger cache adds nothing")
             self._search(choice, beside.agents)
 
@@ -82,7 +82,7 @@ class _Group:
         search, hardware, schedulers = self.searches[choice.name], choice.arm.hardware, deployment.schedulers
         setup.command = _command(self._question, deployment, choice, is_stock=setup.is_stock)
         setup.agents, setup.is_lower_bound = search.agents * schedulers, not search.beyond
-        setup.limited_by = "cache" if search.is_limited_by_cache else "GPU" if search.beyond else None
+        setup.limited_by = search.limit
         setup.tier_tokens = {
             "hbm": hardware.hbm_tokens * schedulers,
             "dram": hardware.dram_tokens * schedulers,

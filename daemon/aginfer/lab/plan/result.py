@@ -10,6 +10,8 @@ from msgspec import Struct
 from aginfer.protocol import SupportLevel, Tier
 from aginfer.scheduler.costs import Costs
 
+Limit = Literal["cache", "speed", "waits"]
+
 
 class Point(Struct, kw_only=True):
     agents: int
@@ -35,7 +37,7 @@ class Setup(Struct, kw_only=True):
     agents: int | None = None
     is_lower_bound: bool = False
     """No larger load was tried."""
-    limited_by: Literal["cache", "GPU"] | None = None
+    limited_by: Limit | None = None
     tier_tokens: dict[Tier, int] = {}
     at_capacity: Point | None = None
     in_overload: Point | None = None

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from dataclasses import dataclass
 
 from aginfer.lab.plan.demand import Demand
+from aginfer.lab.plan.result import Limit
 from aginfer.lab.plan.trial import Arm, Trial, run_trial
 
 LATE_SHARE = 0.01
@@ -37,8 +38,13 @@ class Search:
         """The trial of the next load, which was not carried."""
 
     @property
-    def is_limited_by_cache(self) -> bool:
-        return self.beyond is not None and self.beyond.rebuild_share > _REBUILD_SHARE
+    def limit(self) -> Limit | None:
+        """Why the next load is not carried. Unless it rebuilds KV, that is the condition that it fails."""
+        if self.beyond is None:
+            return None
+        if self.beyond.rebuild_share > _REBUILD_SHARE:
+            return "cache"
+        return "speed" if self.beyond.agent_tokens_per_s < self._goal.min_tokens_per_s else "waits"
 
     def trial_near(self, agents: float) -> Trial:
         load = self._loads[self._place(agents)]
