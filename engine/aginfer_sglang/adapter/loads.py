@@ -60,7 +60,8 @@ class LoadsAhead:
         if self.in_flight:
             core = self._cache.tree_core
             tails = {node for pool in core.tails for each in self._tips for node in pool.tail(core.node_by_id(each))}
-            if any(node.load_back_pending_id is not None or node in tails for node in lineage(tip)):
+            path: Iterator[Any] = lineage(tip)
+            if any(node.load_back_pending_id is not None or node in tails for node in path):
                 self.land()
 
     def _needs(self, requests: Iterator[Any], locks: contextlib.ExitStack) -> Iterator[tuple[Any, int, int]]:
