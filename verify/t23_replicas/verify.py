@@ -187,6 +187,35 @@ async def stage_when_all_are_overloaded_nobody_moves_and_a_stopping_replica_fail
         await has_stopped(one.process)
 
 
+async def stage_large_and_chunked_requests_and_a_batchs_streams_are_handed_back_too():
+    port, flags = gateway_address()
+    flags += "--keepalive-after-s", 0.05, *classes_flags(f"{CLASSES}target_wait_s = 3600")
+    async with (
+        busy_stack(*flags, healthy=False) as (one, engine),
+        busy_stack(*flags) as (other, other_engine),
+        run_gateway([url_of(one)], port=port) as gateway,
+    ):
+        gateway.headers.update(bearer("anyone"))
+
+        async def in_chunks():
+            yield json.dumps(request_body(CHAT, words(3000))).encode()
+
+        headers = {KEY: "chunked", "content-type": "application/json"}
+        requests = [asyncio.create_task(gateway.post(CHAT, content=in_chunks(), headers=headers))]
+        await until(lambda: one.is_in_state("chunked", "paused"), "the chunked turn is held")
+        requests += (await hold(gateway, one, ["large"], user="x" * (2 << 20))).values()
+        requests += (await hold(gateway, one, ["batch"], stream=True, service_tier="flex")).values()
+        other_engine.finish.set()
+        await other_engine.occupant
+        await asyncio.sleep(0.15)
+        await gateway.add(url_of(other))
+        await until(lambda: gateway.has_replicas(2), "the gateway has met the other replica")
+        one.process.popen.terminate()
+        for request in requests:
+            assert (await request).raise_for_status().headers[REPLICA] == url_of(other)
+        engine.finish.set()
+
+
 async def stage_the_gateway_hides_no_refusal_and_loses_no_key_silently():
     flags = "--max-held", 1, *classes_flags(CLASSES)
     async with busy_stack(*flags) as (daemon, _), run_gateway([url_of(daemon)]) as gateway:

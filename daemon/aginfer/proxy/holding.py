@@ -60,8 +60,11 @@ class Holding:
         """Or has stopped, and no other has answered yet."""
         return (view := self._loop.last_view) is not None and view.state.stopping
 
-    def may_begin(self, ticket: Ticket) -> bool:
+    def may_begin(self, turn: Turn, ticket: Ticket) -> bool:
         """Whether a keep-alive may begin the reply, after which it can no longer be a refusal."""
+        # A batch's line can be longer than any stop, so it must stay free to move.
+        if turn.terms.traffic_class.is_batch and ticket.can_move and turn.admitted_at is None:
+            return False
         verdict = ticket.verdict
         is_dismissed = (
             verdict is not None and verdict.done() and (verdict.cancelled() or verdict.result() != "admitted")

@@ -217,7 +217,7 @@ class Proxy:
         turn = entry.turn = self._arrive(call, Terms(traffic_class, caller.key_digest, call.options.priority))
         progress.on_first_token = functools.partial(self._first_token, turn)
         if call.options.is_streamed and (after_s := self._settings.keepalive_after_s):
-            may_begin = functools.partial(self.holding.may_begin, ticket)
+            may_begin = functools.partial(self.holding.may_begin, turn, ticket)
             client.keep_alive(after_s, _turn_headers(turn, after_s) | notice, call.options.model, may_begin)
         if call.options.is_streamed:
             self._metrics.count_stream(turn)
