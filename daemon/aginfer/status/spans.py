@@ -78,6 +78,8 @@ class Spans:
 
 
 def _provider_for(names: list[str]) -> "TracerProvider":
+    # This loads what OTEL_PROPAGATORS names, and fails if one of those is not installed.
+    import opentelemetry.propagate  # noqa: F401
     from opentelemetry.sdk.resources import OTELResourceDetector, Resource
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
