@@ -244,6 +244,13 @@ async def stage_the_gateway_hides_no_refusal_and_loses_no_key_silently():
         assert (await names_tenants_by("x-request-id-tenant")).headers[CLASS] == "people"
 
 
+async def stage_a_look_at_the_load_does_not_pass_for_a_gateway():
+    async with fake_engine() as engine, run_daemon(engine.url, *classes_flags(CLASSES)) as daemon:
+        assert (await daemon.get("/v1/loads")).is_success
+        del daemon.headers["user-agent"]
+        assert "x-aginfer-notice" not in (await turn(daemon, "a")).headers
+
+
 async def stage_a_replica_that_dies_fails_no_new_request_and_only_its_programs_move():
     async with (
         fake_engine() as one,

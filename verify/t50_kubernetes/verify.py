@@ -253,6 +253,10 @@ async def check_keys_guard_the_gateway(release):
     stranger = {"authorization": "Bearer sk-mallory"}
     assert (await release.gateway.post("/v1/chat/completions", json=CHAT, headers=stranger)).status_code == 401
     assert (await release.gateway.get("/workers")).status_code == 401
+    # The daemons read this with no key.
+    request = release.gateway.build_request("GET", "/loads")
+    request.headers.pop("authorization", None)
+    assert (await release.gateway.send(request)).json()["loads"]
     (pod,) = (pod for pod in release.kubelet.pods.values() if "gateway" in pod.containers)
     assert await release.kubelet.passes(pod, pod.containers["gateway"]["livenessProbe"])
 

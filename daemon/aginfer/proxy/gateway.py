@@ -4,7 +4,11 @@ import asyncio
 import time
 from collections.abc import Mapping
 
+import structlog
+
 from aginfer.proxy.headers import CLASS_HEADER
+
+log = structlog.get_logger()
 
 CARRIED_PREFIX = "x-request-id-"
 """The gateway passes on any header whose name starts so."""
@@ -17,18 +21,20 @@ _SILENCE_S = 2.5
 
 
 class Gateway:
-    def __init__(self) -> None:
+    """It is known by its sending no `User-Agent`. It adds no header of its own, and drops that of its clients."""
+
+    def __init__(self, is_configured: bool) -> None:
+        self.is_present = is_configured
         self._asked_at: float | None = None
 
-    @property
-    def is_present(self) -> bool:
-        return self._asked_at is not None
-
-    def on_asked_for_load(self) -> None:
-        self._asked_at = time.monotonic()
+    def on_asked_for_load(self, headers: Mapping[str, str]) -> None:
+        if "user-agent" in headers:
+            return
+        if not self.is_present:
+            log.warning("gateway_unknown", hint="a gateway is in front. Give --gateway-url, or no load can be shed")
+        self.is_present, self._asked_at = True, time.monotonic()
 
     def has_sent(self, headers: Mapping[str, str]) -> bool:
-        """It adds no header of its own, but it drops the `User-Agent` that every client sends."""
         return self.is_present and "user-agent" not in headers
 
     async def until_it_has_noticed(self) -> None:

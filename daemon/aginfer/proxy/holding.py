@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from starlette.exceptions import HTTPException
@@ -112,10 +113,10 @@ class Holding:
     def drain(self) -> None:
         """From now on, no turn is held."""
         self.is_draining = True
-        self.empty()
+        self.empty(lambda _: True)
 
-    def empty(self) -> None:
-        """The held turns that cannot be tried again are let in, and the others are refused."""
-        tied = {turn for turn, ticket in self._tickets.items() if ticket.is_tied}
-        self._loop.let_in(tied.__contains__)
-        self._loop.dismiss_held("draining")
+    def empty(self, which: Callable[[Ticket], bool]) -> None:
+        """Of these held turns, those that cannot be tried again are let in, and the others are refused."""
+        chosen = {turn: ticket for turn, ticket in self._tickets.items() if which(ticket)}
+        self._loop.let_in(lambda turn: turn in chosen and chosen[turn].is_tied)
+        self._loop.dismiss_held("draining", chosen.__contains__)

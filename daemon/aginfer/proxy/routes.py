@@ -145,7 +145,7 @@ class Proxy:
         self._origins = Origins(settings.allow_origins, settings.host)
         self.uploads = Uploads(settings.max_upload_mib << 20, settings.upload_timeout_s)
         self.holding = Holding(loop, settings.max_held, settings.max_held_mib << 20)
-        self.gateway = Gateway()
+        self.gateway = Gateway(is_configured=bool(settings.gateway_url))
         self.set_classes(Classes())
 
     def set_classes(self, classes: Classes) -> None:

@@ -94,8 +94,8 @@ class Replica:
         """An engine that is stopping exits whenever it idles, so its line is better served by the other replicas."""
         while True:
             await asyncio.sleep(READ_INTERVAL_S)
-            if self._gateway.is_present and self._holding.engine_is_stopping:
-                self._holding.empty()
+            if self._holding.engine_is_stopping:
+                self._holding.empty(lambda ticket: ticket.is_from_gateway)
 
     async def _follow_fleet(self, gateway_url: str) -> None:
         async with httpx.AsyncClient(base_url=gateway_url, timeout=_TIMEOUT_S, trust_env=False) as client:
@@ -122,10 +122,8 @@ class Replica:
         is_ready = self._health.engine_ready and not self._holding.is_draining
         return json_response({"ready": is_ready}, 200 if is_ready else 503)
 
-    async def _loads(self, _: Request) -> Response:
-        if not (self._gateway.is_present or self._gateway_url):
-            log.warning("gateway_unknown", hint="a gateway is in front. Give --gateway-url, or no load can be shed")
-        self._gateway.on_asked_for_load()
+    async def _loads(self, request: Request) -> Response:
+        self._gateway.on_asked_for_load(request.headers)
         is_leaving = self._holding.is_draining or self._holding.engine_is_stopping or self._loop.view is None
         report = _LEAVING if is_leaving else self._holding.placement.report()
         return json_response(_Loads([_Load.of(report)] if report else []))
