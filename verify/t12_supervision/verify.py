@@ -186,7 +186,9 @@ async def stage_pod_engine_probes_and_hook_run():
             with Process(json.loads(command), env | {"no_proxy": "*"}) as process:
                 await until(lambda: not process.alive, "the command ends")
                 assert process.popen.returncode == 0
-        await until(lambda: not daemon.process.alive, "the hook has drained the daemon")
+        assert not await daemon.answers("/ready")
+        daemon.process.popen.terminate()
+        await until(lambda: not daemon.process.alive, "the drained daemon has exited")
         assert daemon.process.popen.returncode == 0
 
 

@@ -184,6 +184,9 @@ async def stage_when_all_are_overloaded_nobody_moves_and_a_stopping_replica_fail
         assert await homes(gateway, warm) == {"warm": url_of(other)} and not draining.done()
         engine.finish.set()
         await draining
+        await asyncio.sleep(1.5)
+        assert one.process.alive, "its supervisor would start another before the engine had been stopped"
+        one.process.popen.terminate()
         await has_stopped(one.process)
 
 

@@ -117,7 +117,7 @@ class _Daemon:
         status = Status(self._loop, self._reader, self._sender, metrics, lambda: self._reloader.fault)
         feed = Route("/aginfer/page", control.guard(Feed(self._loop, metrics, status, self._classes).serve))
         turns = TurnRoutes(self._loop, journal, usage, self._classes).routes(control.guard)
-        self._replica = Replica(self._loop, self._health, self._proxy, self._client, settings.gateway_url, self._stop)
+        self._replica = Replica(self._loop, self._health, self._proxy, self._client, settings.gateway_url, self._drain)
         config = uvicorn.Config(
             App(
                 [
@@ -140,6 +140,7 @@ class _Daemon:
         )
         self._server = _Server(config)
         self._stopping = asyncio.Event()
+        self._must_exit = False
         self._status = 0
 
     def _classes(self) -> Iterable[TrafficClass]:
@@ -183,6 +184,9 @@ class _Daemon:
             await self._server.serve([listener, *(listener.dup() for _ in range(_ACCEPTS_AT_ONCE - 1))])
             if cut_off := self._server.server_state.tasks:
                 await asyncio.wait(cut_off, timeout=_LAST_WORDS_S)
+            # A supervisor would start another daemon, and send turns to an engine that is about to be stopped.
+            while self._loop.view and not self._must_exit:
+                await asyncio.sleep(_FUSE_INTERVAL_S)
             for task in tasks:
                 task.cancel()
             results = await asyncio.gather(*tasks, return_exceptions=True)
@@ -206,6 +210,10 @@ class _Daemon:
         self._stop(is_fault=True)
 
     def _stop(self, *, is_fault: bool = False) -> None:
+        self._must_exit = True
+        self._drain(is_fault=is_fault)
+
+    def _drain(self, *, is_fault: bool = False) -> None:
         """It goes unready at once and, unless it is at fault, listens until the gateway has noticed."""
         if self._stopping.is_set():
             return

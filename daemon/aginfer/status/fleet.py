@@ -64,7 +64,7 @@ class Replica:
         proxy: Proxy,
         engine: httpx.AsyncClient,
         gateway_url: str | None,
-        stop: Callable[[], None],
+        drain: Callable[[], None],
     ) -> None:
         self._loop = loop
         self._health = health
@@ -73,7 +73,7 @@ class Replica:
         self._uploads = proxy.uploads
         self._engine = engine
         self._gateway_url = gateway_url
-        self._stop = stop
+        self._begin_drain = drain
         self._trouble: str | None = None
 
     def routes(self, guard: Callable[[Handler], Handler]) -> list[Route]:
@@ -137,10 +137,10 @@ class Replica:
             raise HTTPException(503, "the engine has not named its model") from None
 
     async def _drain(self, request: Request) -> Response:
-        """It is SIGTERM, with an answer once the engine is no longer needed."""
+        """It answers once the engine is no longer needed. The daemon exits when the engine has gone, or on SIGTERM."""
         if request.query_params or (await self._uploads.read(request, _MAX_BODY_BYTES)).strip() not in (b"", b"{}"):
             raise HTTPException(400, "this route stops the whole daemon, and takes no fields")
-        self._stop()
+        self._begin_drain()
         await self._gateway.until_it_has_noticed()
         while self._loop.tracker.in_engine:
             await asyncio.sleep(READ_INTERVAL_S)

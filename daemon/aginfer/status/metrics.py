@@ -231,7 +231,7 @@ class Gauges(Collector):
         oldest_held_s = next((now - turn.arrived_at for turn in tracker.held), 0.0)
         gauges: tuple[tuple[str, str, float | None], ...] = (
             ("engine_up", "Whether the engine's state is fresh.", view is not None),
-            ("engine_ready", "Whether /ready gives 200.", view is not None and view.state.ready),
+            ("engine_ready", "Whether the engine is ready to serve.", view is not None and view.state.ready),
             ("observing", "Whether the daemon is in observe mode.", self._loop.mode == "observe"),
             ("load", "Demand over what can be carried within the target wait.", load.ratio if load else None),
             (
