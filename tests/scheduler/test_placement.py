@@ -1,6 +1,7 @@
 import pytest
 
 from aginfer.scheduler.placement import Placement
+from aginfer.scheduler.programs import Terms, TrafficClass
 from policy_world import World
 
 
@@ -58,6 +59,23 @@ def test_a_replica_whose_load_has_risen_does_not_take_its_own_report_for_room():
     replica.decide(replica.clock.now + 5)
     replica.placement.review([0.5])
     assert replica.loop.load().ratio > 1 and not replica.moved
+
+
+def test_a_batch_does_not_hide_the_overload_of_others():
+    replica = Replica()
+    alone = replica.loop.load().latest_ratio
+    replica.run("rollout", 100, terms=Terms(TrafficClass("batch", target_wait_s=3600)))
+    replica.decide()
+    assert replica.loop.load().latest_ratio == pytest.approx(alone, rel=0.05) and alone > 1
+
+
+def test_a_batchs_line_is_no_overload_of_others():
+    replica, batch = Replica(sizes=()), Terms(TrafficClass("batch", target_wait_s=3600))
+    alone = replica.loop.load().latest_ratio
+    for number in range(50):
+        replica.send(f"rollout{number}", 3000, terms=batch)
+    replica.decide()
+    assert len(replica.tracker.held) >= 49 and replica.loop.load().latest_ratio == pytest.approx(alone, rel=0.05)
 
 
 def test_nothing_is_shed_while_the_gateway_does_not_answer():

@@ -1,11 +1,14 @@
 """How near a data-parallel rank is to what it can carry within the target wait."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from aginfer.scheduler.gate import Gate
+from aginfer.scheduler.needs import Need
+from aginfer.scheduler.programs import Terms
 from aginfer.scheduler.settings import PolicySettings
 from aginfer.scheduler.view import Snapshot, memory_tokens
 
@@ -27,6 +30,14 @@ class Load:
         loads = loads or [cls()]
         wait_s = max(load.expected_wait_s for load in loads)
         return cls(fmean(load.ratio for load in loads), wait_s, fmean(load.latest_ratio for load in loads))
+
+
+@dataclass(slots=True)
+class _Demand:
+    tokens: float = 0.0
+    line_s: float = 0.0
+    turns: int = 0
+    """In the engine, or warm and waiting for a place there."""
 
 
 class _Mean:
@@ -52,15 +63,9 @@ class LoadMeter:
         settings, snapshot, line = self._settings, gate.snapshot, list(gate.moving())
         elapsed_s, memory_s = snapshot.now - self._observed_at, _SMOOTHING_HORIZONS * snapshot.horizon_s
         served_s, line_s = gate.served_s - self._served_s, sum(need.read_s + need.prefill_s for need in line)
-        # The most patient class is the one whose waits stretch.
-        classes = (context.terms.traffic_class for context in snapshot.working_set)
-        target_s = max(map(settings.target_s, classes), default=settings.target_wait_s)
 
         share = max(settings.line_share, self._spare.add(gate.spare_share, elapsed_s, snapshot.horizon_s))
-        demand_tokens = settings.memory_share * memory_tokens(snapshot.rank) - gate.room_tokens
-        demand_tokens += sum(need.room_tokens for need in line)
-        by_memory = demand_tokens / self._carried_tokens(snapshot, share, target_s)
-        ratio = max(by_memory, _by_batches(gate, target_s), line_s / target_s)
+        ratio = max(self._ratios(gate, line, share))
 
         # The line's pace is measured only while there is one.
         waited_s = elapsed_s * self._had_line
@@ -70,6 +75,34 @@ class LoadMeter:
         self._observed_at, self._served_s, self._had_line = snapshot.now, gate.served_s, bool(line)
         most_s = math.inf if settings.max_wait_s is None else settings.max_wait_s
         self.load = Load(self._ratio.add(ratio, elapsed_s, memory_s), min(wait_s, most_s), ratio)
+
+    def _ratios(self, gate: Gate, line: list[Need], share: float) -> Iterator[float]:
+        """For each target in use: the demand of the classes that wait no longer, over what is carried within it."""
+        settings, snapshot = self._settings, gate.snapshot
+        by_target: dict[float, _Demand] = defaultdict(_Demand)
+
+        def of(terms: Terms) -> _Demand:
+            return by_target[settings.target_s(terms.traffic_class)]
+
+        for context, tokens in snapshot.working_set.items():
+            of(context.terms).tokens += tokens
+        for need in line:
+            demand = of(need.turn.terms)
+            demand.tokens += need.room_tokens
+            demand.line_s += need.read_s + need.prefill_s
+        for turn in (*gate.batch, *(turn for turn in gate.warm if turn.held_for != "class_cap")):
+            of(turn.terms).turns += 1
+
+        # Turns that were let in since the snapshot have taken room too.
+        tokens, line_s, turns = snapshot.room_tokens - gate.room_tokens, 0.0, 0
+        turn_fill, turn_s = _mean_turn(gate)
+        yield 0.0
+        for target_s, demand in sorted(by_target.items()):
+            tokens, line_s, turns = tokens + demand.tokens, line_s + demand.line_s, turns + demand.turns
+            yield tokens / self._carried_tokens(snapshot, share, target_s)
+            yield line_s / target_s
+            # The engine carries one batch, and as many more as it gets through within the target.
+            yield turns * turn_fill * turn_s / (turn_s + target_s)
 
     def _carried_tokens(self, snapshot: Snapshot, share: float, target_s: float) -> float:
         """Memory carries the working set, and as much more as can be brought in within the target."""
@@ -82,14 +115,12 @@ class LoadMeter:
         return self._settings.memory_share * memory_tokens(rank) + more_tokens or 1.0
 
 
-def _by_batches(gate: Gate, target_s: float) -> float:
-    """The engine carries one batch, and as many more as it gets through within the target."""
+def _mean_turn(gate: Gate) -> tuple[float, float]:
+    """Of those in the engine: the fill that one takes, and for how many seconds."""
     if not gate.batch:
-        return 0.0
+        return 0.0, 0.0
     rank, now = gate.snapshot.rank, gate.snapshot.now
     step_s = rank.decode.seconds / max(1, rank.decode.steps)
     ages_s = {turn: 0.0 if turn.admitted_at is None else now - turn.admitted_at for turn in gate.batch}
     turn_s = fmean(max(age_s, turn.expected_output_tokens * step_s) for turn, age_s in ages_s.items())
-    waiting = sum(turn.held_for != "class_cap" for turn in gate.warm)
-    batches = gate.batch.fill * (1 + waiting / len(gate.batch))
-    return batches * turn_s / (turn_s + target_s)
+    return gate.batch.fill / len(gate.batch), turn_s
