@@ -249,6 +249,14 @@ async def stage_the_last_spans_go_out_at_exit_over_grpc():
         assert spans[reply.headers[ID]][1]["service.name"] == "replica-1"
 
 
+async def stage_a_propagator_that_is_missing_costs_only_the_spans():
+    env = {"OTEL_TRACES_EXPORTER": "console", "OTEL_PROPAGATORS": "tracecontext,absent"}
+    async with fake_engine() as engine, run_daemon(engine.url, env=env, healthy=False) as daemon:
+        refused = await daemon.post(ROUTES[0], json=CHAT | {"program_id": "x" * 300})
+        assert refused.status_code == 400 and (await record_of(daemon, refused))["outcome"] == "refused"
+        await until(lambda: "traces_not_exported" in daemon.process.log, "the daemon says why")
+
+
 def said(route, reply):
     """Prompt, cached and output tokens, read as a client of that API would."""
     is_stream = "event-stream" in reply.headers["content-type"]
