@@ -17,6 +17,12 @@ def only_with_all_engines():
         raise unittest.SkipTest("it starts engines of its own: set VERIFY_ALL_ENGINES=1")
 
 
+def only_when_slow():
+    """For a stage that CI has no time for."""
+    if not os.environ.get("VERIFY_SLOW"):
+        raise unittest.SkipTest("it takes long: set VERIFY_SLOW=1")
+
+
 def run_stage(stage):
     if findings := asyncio.run(stage()):
         print(f"     {findings}", flush=True)

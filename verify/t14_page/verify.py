@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import os
 import re
-import unittest
 from collections import Counter
 from functools import partial
 
@@ -23,7 +21,7 @@ from harness.guarded import guarded_daemon, guarded_engine
 from harness.holding import busy_stack, hold
 from harness.processes import AGINFER, TOKEN, Process, free_port, scratch
 from harness.round_trip import TO_DISK
-from harness.stages import main, until
+from harness.stages import main, only_when_slow, until
 
 TIMED_PREFILL = {"steps": 10, "tokens": 10_000, "attended": 0, "seconds": 1.0}
 
@@ -467,8 +465,7 @@ async def stage_a_crash_of_the_real_engine_is_no_overload_and_its_recovery_is_he
 
 
 async def stage_the_page_is_healthy_once_a_benchmark_has_ended():
-    if not os.environ.get("VERIFY_SLOW"):
-        raise unittest.SkipTest("it runs the benchmark for half a minute: set VERIFY_SLOW=1")
+    only_when_slow()
     async with stack(shared_engine()) as (daemon, _), watching(daemon) as page:
         with Process([*AGINFER, "bench", "--url", daemon.base_url]) as bench:
             assert await asyncio.to_thread(bench.popen.wait) == 0, bench.log

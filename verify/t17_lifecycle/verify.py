@@ -6,7 +6,6 @@ import json
 import os
 import signal
 import sys
-import unittest
 
 import httpx
 import psutil
@@ -19,7 +18,7 @@ from harness.fake_engine import CHAT, fake_engine
 from harness.holding import busy_stack, hold
 from harness.models import random_model
 from harness.processes import AGINFER, Process, free_port, scratch
-from harness.stages import main, until
+from harness.stages import main, only_when_slow, until
 from harness.stand_in import folder_with_stand_in
 from harness.wire import check_refusal, connection, head, read_reply
 
@@ -183,8 +182,7 @@ async def stage_serve_gives_up_with_the_engines_own_error():
 
 
 async def stage_serve_with_real_sglang():
-    if not os.environ.get("VERIFY_SLOW"):
-        raise unittest.SkipTest("it starts SGLang three times: set VERIFY_SLOW=1")
+    only_when_slow()
     async with serve(random_model()) as client:
         await check_serves(client, 1)
         await kill_the_engine(client)

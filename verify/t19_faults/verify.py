@@ -6,7 +6,6 @@ VERIFY_FAULTS sets how many the seeded run has, and VERIFY_SEED its seed. By def
 import asyncio
 import os
 import random
-import unittest
 
 import httpx
 import pytest
@@ -25,7 +24,7 @@ from harness.models import random_model
 from harness.processes import scratch
 from harness.rig import fault_rig
 from harness.round_trip import TO_DISK, check_accounts
-from harness.stages import main, only_with_all_engines, until
+from harness.stages import main, only_when_slow, only_with_all_engines, until
 from harness.tenants import ALICE, BOB
 from harness.wire import connection, message
 
@@ -177,8 +176,7 @@ async def stage_a_full_disk_loses_no_answer():
 
 
 async def stage_a_reader_that_never_reads_is_dropped():
-    if not os.environ.get("VERIFY_SLOW"):
-        raise unittest.SkipTest("it waits out the daemon's 60 s limit: set VERIFY_SLOW=1")
+    only_when_slow()
 
     async def flood(request):
         reply = web.StreamResponse(headers={"content-type": "text/event-stream"})

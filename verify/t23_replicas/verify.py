@@ -13,7 +13,7 @@ from harness.fake_engine import fake_engine
 from harness.gateway import run_gateway
 from harness.holding import busy_stack
 from harness.processes import Process, free_port, scratch
-from harness.stages import main, only_with_all_engines, until
+from harness.stages import main, only_when_slow, only_with_all_engines, until
 from harness.tenants import ALICE, BOB, bearer, digest
 from harness.wire import check_refusal
 
@@ -305,14 +305,14 @@ class Agents:
 
     COUNT, NEW_TOKENS = 24, 2
 
-    def __init__(self, gateway):
+    def __init__(self, gateway, count=COUNT):
         self._gateway, self._is_stopping = gateway, False
         self.system = words(400)
         self.visits = defaultdict(list)
         """The replica of each turn, by program."""
         self.begun = Counter()
         """Streams that have had a keep-alive and no token, by replica."""
-        self.tasks = [asyncio.create_task(self._run(number)) for number in range(self.COUNT)]
+        self.tasks = [asyncio.create_task(self._run(number)) for number in range(count)]
 
     async def _run(self, number):
         name, text = f"agent{number}", self.system + words(1100)
@@ -425,17 +425,45 @@ async def restart_both(replica):
     await replica.start_daemon()
 
 
+async def two_replicas(stack, flags):
+    flags += "--engine-api-key", ENGINE_KEY, "--target-wait-s", 1, "--keepalive-after-s", 0.5, *classes_flags(CLASSES)
+    replicas = [
+        Replica(stack, stack.enter_context(own_engine("--api-key", ENGINE_KEY, env=NO_DISK)), flags) for _ in "12"
+    ]
+    for replica in replicas:
+        await replica.start_daemon()
+        await replica.is_ready()
+    return replicas
+
+
+async def stage_real_engines_that_are_both_overloaded_serve_on_and_move_nobody():
+    only_when_slow()
+    port, flags = gateway_address()
+    async with contextlib.AsyncExitStack() as stack:
+        replicas = await two_replicas(stack, flags)
+        gateway = await stack.enter_async_context(run_gateway([each.url for each in replicas], port=port))
+        gateway.headers.update(bearer(ENGINE_KEY))
+        agents = Agents(gateway, count := 3 * Agents.COUNT)
+        stack.callback(lambda: [task.cancel() for task in agents.tasks])
+        await agents.until(lambda: len(agents.visits) == count, "every agent has been served")
+        await has_loads(gateway, 2, least=1)
+        seen = {name: len(visits) for name, visits in agents.visits.items()}
+        for more in (1, 2, 3):
+            await agents.until(
+                lambda more=more: all(len(agents.visits[name]) >= turns + more for name, turns in seen.items()),
+                "every agent has been served again",
+            )
+        loads = await gateway.loads()
+        await agents.stop()
+        assert all(len(set(agents.visits[name][turns - 1 : turns + 3])) == 1 for name, turns in seen.items())
+        return f"at loads of {sorted(loads.values())}, each of {count} agents had three more turns where it was"
+
+
 async def stage_real_engines():
     only_with_all_engines()
     port, flags = gateway_address()
-    flags += "--engine-api-key", ENGINE_KEY, "--target-wait-s", 1, "--keepalive-after-s", 0.5, *classes_flags(CLASSES)
     async with contextlib.AsyncExitStack() as stack:
-        one, other = replicas = [
-            Replica(stack, stack.enter_context(own_engine("--api-key", ENGINE_KEY, env=NO_DISK)), flags) for _ in "12"
-        ]
-        for replica in replicas:
-            await replica.start_daemon()
-            await replica.is_ready()
+        one, other = replicas = await two_replicas(stack, flags)
         async with run_gateway([one.url, other.url], port=port) as gateway:
             gateway.headers.update(bearer(ENGINE_KEY))
             await has_loads(gateway, 2)

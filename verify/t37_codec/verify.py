@@ -6,7 +6,6 @@ Each stage starts its own engines, so pytest runs them only when VERIFY_ALL_ENGI
 import functools
 import json
 import os
-import unittest
 
 import numpy
 from safetensors.numpy import load_file, save_file
@@ -18,7 +17,7 @@ from harness.engines import A_CORE_A_RANK, HBM_TOKENS, NO_DISK, SITE, own_engine
 from harness.models import TOKENIZER, random_model
 from harness.processes import AGINFER, Process, free_port, scratch
 from harness.round_trip import DOWN, DROP, TO_DISK, Pair, check_accounts, through_disk, through_dram
-from harness.stages import main, until
+from harness.stages import main, only_when_slow, until
 
 __test__ = bool(os.environ.get("VERIFY_ALL_ENGINES"))
 FP8, BF16, TWO_RANKS = ("--kv-cache-dtype", "fp8_e4m3"), ("--dtype", "bfloat16"), ("--tp-size", 2)
@@ -26,11 +25,6 @@ WITH_KERNELS = {"VERIFY_SITE": "codec_kernels", "VERIFY_FORK": "1"}
 PROMPT = tokens(643, seed=0)
 SPIKE = 50
 """A token that no random prompt has."""
-
-
-def only_if_slow():
-    if not os.environ.get("VERIFY_SLOW"):
-        raise unittest.SkipTest("set VERIFY_SLOW=1")
 
 
 @functools.cache
@@ -102,7 +96,7 @@ async def stage_the_default_stays_plain_on_all_ranks_if_the_kernels_fail_their_t
 
 
 async def stage_a_typed_codec_that_fails_its_trial_stops_the_start():
-    only_if_slow()
+    only_when_slow()
     command = [*AGINFER, "engine", "--device", "cpu", "--model", spiky_model(), "--port", free_port()]
     command += "--aginfer-notify-url", f"http://127.0.0.1:{free_port()}"
     env = SITE | WITH_KERNELS | NO_DISK | {"VERIFY_NO_INTERPRETER": "0"}
@@ -112,14 +106,14 @@ async def stage_a_typed_codec_that_fails_its_trial_stops_the_start():
 
 
 async def stage_the_real_kernels_serve_a_real_engine():
-    only_if_slow()
+    only_when_slow()
     with own_engine(*BF16, model=spiky_model(), codec="exact", env=WITH_KERNELS) as own:
         async with own.client() as engine:
             await check_exact(engine, PROMPT[:259])
 
 
 async def stage_exact_for_latents_windows_states_and_a_real_model():
-    only_if_slow()
+    only_when_slow()
     models = {name: random_model(name) for name in ("deepseek_v3", "olmo3", "qwen3_5")} | {"SmolLM2": TOKENIZER}
     gains = {}
     for name, model in models.items():
@@ -132,7 +126,7 @@ async def stage_exact_for_latents_windows_states_and_a_real_model():
 
 
 async def stage_exact_with_sglangs_own_tree_and_store():
-    only_if_slow()
+    only_when_slow()
     folder = str(scratch())
     env = NO_DISK | {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": folder}
     flags = "--enable-streaming-session", "--hicache-storage-backend", "file", "--hicache-write-policy", "write_through"

@@ -21,7 +21,7 @@ from harness.guarded import guarded_in_place
 from harness.models import random_model
 from harness.processes import Process, scratch
 from harness.round_trip import fuzz, through_disk, through_dram
-from harness.stages import main, run_stages, until
+from harness.stages import main, only_when_slow, run_stages, until
 
 __test__ = bool(os.environ.get("VERIFY_ALL_ENGINES"))
 ROOT = Path(__file__).parents[2]
@@ -30,11 +30,6 @@ RUST = {"SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND": "rust", "SGLANG_ENABLE_TREE_CA
 SLOT_BYTES = 9
 """What each rank keeps for a token of DRAM: a fortieth of this model's KV, and a five-thousandth of a real one's."""
 LARGE = "--hicache-size", 1
-
-
-def only_when_slow():
-    if "PYTEST_CURRENT_TEST" in os.environ and not os.environ.get("VERIFY_SLOW"):
-        raise unittest.SkipTest("it takes minutes on two cores: set VERIFY_SLOW=1")
 
 
 def with_late_copies(count, holds):

@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import json
-import os
-import unittest
 import uuid
 
 from harness.clients import greedy, tokens
@@ -13,7 +11,7 @@ from harness.guarded import KEY, GuardedEngine
 from harness.models import random_model
 from harness.processes import scratch
 from harness.round_trip import TO_DISK, fuzz
-from harness.stages import main, until
+from harness.stages import main, only_when_slow, until
 
 SIZE = 640
 CHUNK = 512
@@ -198,8 +196,7 @@ async def stage_two_ranks_load_beside_decoding_and_use_two_drives():
 
 
 async def stage_other_families_load_beside_decoding():
-    if not os.environ.get("VERIFY_SLOW"):
-        raise unittest.SkipTest("it starts three engines: set VERIFY_SLOW=1")
+    only_when_slow()
     for family, flags in (("deepseek_v3", ()), ("olmo3", SMALL_WINDOW_POOL), ("qwen3_5", SMALL_STATE_POOL)):
         with engine_with_late_loads(*flags, model=random_model(family), codec="auto") as own:
             await run_checks(own)

@@ -4,10 +4,8 @@ import asyncio
 import contextlib
 import hashlib
 import json
-import os
 import subprocess
 import tomllib
-import unittest
 
 import httpx
 import kubernetes_validate
@@ -26,7 +24,7 @@ from harness.fake_engine import CHAT
 from harness.kubelet import run_kubelet
 from harness.models import random_model
 from harness.processes import free_port
-from harness.stages import main, until
+from harness.stages import main, only_when_slow, until
 from harness.tls import self_signed
 
 H200_POOL_GB, PROCESSES_BYTES = 120, 16 << 30
@@ -362,13 +360,8 @@ async def stage_a_real_control_plane_runs_it():
             await release.helm("install", presets[-1], CHART, "--create-namespace", "-n=other", *flags, values=values)
 
 
-def only_if_slow():
-    if not os.environ.get("VERIFY_SLOW"):
-        raise unittest.SkipTest("it starts a control plane of its own: set VERIFY_SLOW=1")
-
-
 async def stage_a_trainer_changes_the_weights_while_requests_wait():
-    only_if_slow()
+    only_when_slow()
     flags = ["--max-total-tokens=4096", "--served-model-name=default"]
     engine = {"replicas": 1, "model": str(random_model()), "flags": ["--device=cpu"], "sglangFlags": flags}
     async with installed(engine=engine, trainer=ON) as release:
@@ -397,7 +390,7 @@ async def stage_a_trainer_changes_the_weights_while_requests_wait():
 
 
 async def stage_a_rolling_update_fails_no_request():
-    only_if_slow()
+    only_when_slow()
     async with installed() as release, release.under_load() as statuses:
         release.kubelet.most_engines, old = 2, set(release.kubelet.engines)
         await release.upgrade(daemon={"flags": ["--target-wait-s=30"]})
