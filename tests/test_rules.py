@@ -52,6 +52,11 @@ def test_only_the_next_prefill_is_loaded_ahead_and_nobody_is_passed_over(room_to
     assert "".join(next_prefill(queue, room_tokens, chunk_tokens)) == loaded
 
 
+def test_a_request_with_much_to_compute_keeps_its_room_and_loads_in_its_own_prefill():
+    queue = [("long", 3000, 2000), ("short", 100, 10), ("no room", 100, 10)]
+    assert list(next_prefill(queue, 3100, 8192)) == ["short"]
+
+
 def measured(*transfers):
     """Each is its pages of 64 tokens, when it was asked for, and when it ended."""
     pace = DiskPace()

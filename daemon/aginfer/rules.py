@@ -16,6 +16,8 @@ _GATHER_STEPS = 32
 _GATHER_SHARE = 0.85
 """Of the batch, what is left when gathering ends. Loads take room in both tiers, so larger ones push others out."""
 _COPY_STEPS = 8
+_HIDES_ITS_LOAD_TOKENS = 1024
+"""Attending to a cached token from this many new ones takes about as long as loading it, however long the context."""
 
 T = TypeVar("T")
 
@@ -100,14 +102,16 @@ def next_prefill(queue: Iterable[tuple[T, int, int]], room_tokens: int, chunk_to
     """The requests whose KV is loaded from DRAM now, beside decoding: those that the next prefill has room for.
 
     Each comes with the tokens of HBM that it would take, and those that it would compute. A prefill waits for these
-    loads, so no others start, and it cannot be put off for long.
+    loads, so no others start, and it cannot be put off for long. One with much to compute loads within its own prefill,
+    where the copy costs nothing.
     """
     for request, hbm_tokens, new_tokens in queue:
         if hbm_tokens > room_tokens or chunk_tokens <= 0:
             return
         room_tokens -= hbm_tokens
         chunk_tokens -= new_tokens
-        yield request
+        if new_tokens < _HIDES_ITS_LOAD_TOKENS:
+            yield request
 
 
 class DecodePacer:
