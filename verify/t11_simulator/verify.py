@@ -48,6 +48,8 @@ async def stage_a_disk_meets_a_target_that_rebuilds_cannot():
     # Long programs with large contexts. The default ones end too soon to be rebuilt often.
     # Their first prompts alone take longer than the target, so the warm-up is long too.
     flags = "--programs", 30, "--synthetic-tokens", 25_000, "--synthetic-turns", 30, "--warmup-s", 300
+    # The codec alone would nearly meet the target, and a shorter window varies by more than the disk adds.
+    flags += "--kv-codec", "none", "--window-s", 400
     for without, having in zip(*(each_seed(*flags, "--disk-tokens", size) for size in (0, 2_000_000)), strict=True):
         assert having["wait_max_s"] <= 75 < without["wait_max_s"]
         assert having["turns_per_min"] > without["turns_per_min"]
