@@ -59,8 +59,8 @@ async def stage_the_level_is_foreseen_without_weights():
     for (flags, level, cause), prediction in zip(cases, predictions, strict=True):
         support = prediction["support"]
         assert support["level"] == level and cause in support["reason"], (flags, prediction)
-        # Some kinds need a GPU to start at all.
-        assert level != "managed" or not prediction["refusal"], (flags, prediction)
+        # Some kinds need a GPU to start at all, and sparse attention is the one of them that is managed.
+        assert level != "managed" or cause == "indexer" or not prediction["refusal"], (flags, prediction)
         assert not prediction["unmet"]
 
 
