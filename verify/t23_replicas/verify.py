@@ -268,7 +268,7 @@ async def stage_a_replica_that_dies_fails_no_new_request_and_only_its_programs_m
         before = await homes(gateway, names)
         assert len(set(before.values())) == 2
         for route, name in itertools.product(ROUTES, names[:4]):
-            assert (await turn(gateway, name, words(4), route)).headers[REPLICA] == before[name]
+            assert (await turn(gateway, name, words(4), route, model="default")).headers[REPLICA] == before[name]
         assert (await gateway.post("/programs/release", json={"program_id": names[0]})).status_code == 404
         doomed.process.kill()
         assert await homes(gateway, names) == dict.fromkeys(names, url_of(survivor))
