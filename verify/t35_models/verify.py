@@ -100,7 +100,9 @@ async def stage_recurrent_state():
 
 
 async def stage_recurrent_state_with_a_small_pool():
-    with in_place_of_shared(*SMALL_STATE_POOL, model=random_model("qwen3_5"), env=NO_DISK) as own:
+    # The gate counts an idle program for as long as ten refills of HBM take, which must outlast the checks.
+    flags = *SMALL_STATE_POOL, "--max-total-tokens", 1 << 18
+    with in_place_of_shared(*flags, model=random_model("qwen3_5"), env=NO_DISK) as own:
         findings = await run_stages("t35_models/states.py")
         async with own.client() as engine:
             await fuzz(engine, seed=1, steps=150)
