@@ -19,8 +19,10 @@ def test_one_replica_has_no_gateway():
     assert "fleet" not in run("--programs 2 --job-s 1")
 
 
-def test_a_replica_that_joins_is_given_programs_only_by_room():
-    flags = "--replicas 2 --programs 16 --join-s 60 --warmup-s 60 --window-s 60"
+@pytest.mark.parametrize("seed", range(3))
+def test_a_replica_that_joins_is_given_programs_only_by_room(seed):
+    flags = "--replicas 2 --programs 40 --hbm-tokens 250000 --dram-tokens 500000"
+    flags += f" --join-s 60 --warmup-s 60 --window-s 60 --seed {seed}"
     by_room, by_requests = (run(f"{flags} --placement {rule}")["fleet"] for rule in ("room", "requests"))
     assert by_room["programs_moved"] >= 3 and not by_room["programs_moved_twice"]
     assert not by_requests["programs_moved"] and by_requests["turns_by_replica"][1] < by_room["turns_by_replica"][1]
