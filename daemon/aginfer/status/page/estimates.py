@@ -144,7 +144,7 @@ def estimate(loop: ControlLoop, metrics: Metrics, classes: Iterable[TrafficClass
     other_tokens = _stock_tokens(view) if is_active else room_tokens
     other_s = unavoidable_s + model.rebuild_s(agents, other_tokens, is_gated=not is_active)
 
-    # As for the load, the most patient class is the one whose waits stretch.
+    # The most patient class is the one whose waits stretch.
     targets_s = (settings.target_s(each) for each in classes if each.name in recent.waits)
     most_agents = model.most_agents(room_tokens, max(targets_s, default=settings.target_wait_s), settings.line_share)
     if is_active and (load := _load(slots)) and ("disk" in rank.tiers or (load > 1) != (agents > most_agents)):
