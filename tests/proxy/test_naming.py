@@ -7,12 +7,14 @@ from hypothesis import strategies as st
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 
+from aginfer.protocol import PROGRAM_HEADER
 from aginfer.proxy.callers import Caller
 from aginfer.proxy.isolation import Isolation
-from aginfer.proxy.naming import Directory, canonical_id, identify
+from aginfer.proxy.naming import SESSION_HEADERS, Directory, canonical_id, identify
 from aginfer.proxy.reply import Reply
 from aginfer.proxy.request import read_fields
 from aginfer.scheduler.tracker import Tracker
+from harness.gateway import pinning_headers
 
 SYSTEM = "You are an agent. " * 500
 CLAUDE_AGENT = {"x-claude-code-session-id": "s", "x-claude-code-agent-id": "a"}
@@ -236,3 +238,7 @@ def test_prompts_have_marks_in_common_only_where_kv_is_shared():
     assert marks(tenant("a", "team")) == marks(tenant("b", "team")) and marks(tenant("a", "public")) == marks(Caller())
     apart = [marks(caller) for caller in (tenant("a"), tenant("b"), tenant("a", "team"), Caller())]
     assert len(set.union(*apart)) == sum(map(len, apart)) > 0
+
+
+def test_the_gateway_pins_a_program_by_every_header_that_names_one():
+    assert {PROGRAM_HEADER, *CLAUDE_AGENT, *SESSION_HEADERS, "x-smg-routing-key"} == set(pinning_headers())

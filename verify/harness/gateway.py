@@ -14,6 +14,11 @@ SMG = Path(sys.executable).with_name("smg")
 _LAUNCH = Path(__file__).parents[2] / "deploy/gateway/launch"
 
 
+def pinning_headers():
+    """Those by which the gateway keeps a program on one replica."""
+    return _LAUNCH.read_text().partition("--routing-key-headers")[2].partition(" --")[0].replace("\\", "").split()
+
+
 class GatewayClient(Client):
     process: Process
 

@@ -19,7 +19,7 @@ from aginfer.proxy.request import Options, RequestFields, is_given, read_fields,
 from aginfer.scheduler.programs import Program
 
 MAX_ID_BYTES = 256
-_SESSION_HEADERS = (
+SESSION_HEADERS = (
     "x-dynamo-session-id",
     "thread-id",
     # A subagent of OpenCode 2 sends its parent's id in the two after this.
@@ -68,7 +68,7 @@ def identify(headers: Mapping[str, str], fields: RequestFields, caller: Caller =
         or _text(fields.program_id)
         or _text(read_fields(fields.extra_body).program_id)
         or session
-        or first_of(_SESSION_HEADERS)
+        or first_of(SESSION_HEADERS)
         or _text(fields.session_id)
         or header("x-smg-routing-key")
     )
