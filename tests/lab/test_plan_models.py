@@ -14,7 +14,21 @@ from aginfer.lab.plan.memory import Layout, lay_out, nodes_of
 from aginfer.lab.plan.model import Figures, model_of
 from aginfer.lab.simulator.hardware import PAGE_TOKENS, Hardware
 from aginfer_sglang.codec import layout as pages
-from harness.model_shapes import CODER, CONFIGS, DEEPSEEK, FP8, KIMI, LLAMA, NEMOTRON, RIG, experts, shape
+from harness.model_shapes import (
+    CODER,
+    CONFIGS,
+    DEEPSEEK,
+    FP8,
+    GEMMA_4,
+    KIMI,
+    LLAMA,
+    M3,
+    NEMOTRON,
+    RIG,
+    V4,
+    experts,
+    shape,
+)
 
 H200, B200 = find_card("H200"), find_card("B200")
 
@@ -81,11 +95,42 @@ def test_another_spelling_of_a_model_has_its_sizes(config):
     assert (unsplit(found).kv, found.weights, found.notes) == (unsplit(LLAMA).kv, model(LLAMA).weights, ())
 
 
+def without(config, *names):
+    return {name: value for name, value in config.items() if name not in names}
+
+
+RATES = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
+SAVED_V4 = without(V4, "compress_ratios") | {"compress_rates": RATES, "mlp_layer_types": ["moe"] * 43}
+SAVED_V4["layer_types"] = [*["sliding_attention"] * 2, *[*RATES] * 20, "compressed_sparse_attention"]
+FULL_HEADS = {f"{layer:02}": {"head_dim": 512, "num_key_value_heads": 2} for layer in range(5, 30, 6)}
+SAVED_GEMMA_4 = without(GEMMA_4, "global_head_dim", "num_global_key_value_heads") | {"per_layer_config": FULL_HEADS}
+SAVED_M3 = without(M3, "sparse_attention_config") | {"layer_types": ["full_attention"] * 3 + ["minimax_m3_sparse"] * 57}
+SAVED_M3 |= {"index_block_size": 128, "index_topk_blocks": 16, "index_local_blocks": 1}
+SAVED_M3 |= {"index_head_dim": 128, "index_n_heads": 4}
+INTERLEAVED = CODER | {"interleave_moe_layer_step": 2}
+
+
+@pytest.mark.parametrize(
+    ("published", "saved"),
+    [
+        (V4, SAVED_V4),
+        (GEMMA_4, SAVED_GEMMA_4),
+        (M3, SAVED_M3),
+        (INTERLEAVED, CODER | {"moe_layers": [*range(1, 62, 2)], "attn_temperature_tuning": True}),
+        (NEMOTRON, NEMOTRON | {"moe_shared_expert_overlap": True}),
+    ],
+)
+def test_a_config_that_transformers_has_saved_again_keeps_its_sizes(published, saved):
+    first, again = laid_out(published, 16), laid_out(saved, 16)
+    assert (again.kv, again.hbm_tokens, again.support) == (first.kv, first.hbm_tokens, first.support)
+    assert (again.model.weights, again.model.notes) == (first.model.weights, ())
+
+
 def test_layers_that_were_pruned_have_no_weights_and_keep_their_room_for_kv():
     def block(no_op):
         return {"attention": {"no_op": no_op, "n_heads_in_group": 8}, "ffn": {"no_op": False, "ffn_mult": 5.25}}
 
-    bare = {name: value for name, value in LLAMA.items() if name not in ("intermediate_size", "num_key_value_heads")}
+    bare = without(LLAMA, "intermediate_size", "num_key_value_heads")
     pruned = model(bare | {"block_configs": [block(False), block(True)] * 40})
     assert unsplit(pruned).kv.bytes_per_token == unsplit(LLAMA).kv.bytes_per_token
     assert pruned.weights.params == model(LLAMA).weights.params - model(LLAMA).weights.attention_params / 2
@@ -144,6 +189,8 @@ EVERY_LAYER = range(61)
         {"config_groups": {"a": {"weights": {"num_bits": 4, "group_size": 16}, "targets": [r"re:.*\.mlp\..*"]}}},
         {"quantized_layers": {f"layers.{n}.ffn.experts": NVFP4 for n in EVERY_LAYER}},
         {"quantized_layers": {f"model.layers.{n}.block_sparse_moe.experts.7.w1": NVFP4 for n in EVERY_LAYER}},
+        {"quant_method": "gptq", "bits": 4, "group_size": 32, "dynamic": {"lm_head": {}, "-:.*attn.*": {}}},
+        {"quant_method": "gptq", "bits": 16, "dynamic": {r"+:.*\.mlp\..*": {"bits": 4, "group_size": 32}}},
     ],
 )
 def test_each_way_to_quantize_the_experts_and_spare_attention(quantization):
@@ -160,6 +207,10 @@ def test_layers_are_spared_one_by_one():
 def test_quantization_beside_the_config_counts():
     found = unsplit(model(LLAMA, {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head"]}))
     assert (round(found.model.weights.size_bytes / 1e9), found.kv.bytes_per_token) == (73, 80 * 8 * 128 * 2)
+
+
+def test_a_wish_for_fp8_kv_is_read_in_either_case_as_sglang_reads_it():
+    assert model(LLAMA, {"kv_cache_quant_algo": "fp8"}).kv_bits(H200) == 8
 
 
 @pytest.mark.parametrize(("kind", "bits"), [("float", 8), ("int", 16)])
@@ -240,6 +291,10 @@ ONLY_KV, ONLY_WEIGHTS = r"Pass --kv-bytes-per-token \([^(]*$", r"Pass --weights-
     ("attempt", "said"),
     [
         (lambda: laid_out("deepseek-v3", 4), "about 673 GB.*more --gpus.*--weights-gb"),
+        (lambda: laid_out("deepseek-v3", 8, 4), "a larger --tp-size"),
+        (lambda: laid_out("deepseek-v3", 4, 4), "more --gpus"),
+        (lambda: laid_out("llama-70b", 7), "divides both the 7 GPUs and the model's heads. Pass another number"),
+        (lambda: laid_out(model(LLAMA, kv_bytes_per_token=10**9)), "only 930 tokens of 1,000,000,000 bytes"),
         (lambda: laid_out("qwen2.5-7b", 8, 8), "can be 1, 2, 4"),
         (lambda: laid_out("deepseek-v3", attn_dp_size=3), "--attn-dp-size must divide"),
         (lambda: laid_out("llama-70b").dram_tokens(16), "--ram-gb 16"),
@@ -248,6 +303,9 @@ ONLY_KV, ONLY_WEIGHTS = r"Pass --kv-bytes-per-token \([^(]*$", r"Pass --weights-
         (lambda: model({"model_type": "rwkv"}), "hidden_size.*--kv-bytes-per-token.*--weights-gb"),
         (lambda: model({"model_type": "rwkv"}, stated_gb=14), ONLY_KV),
         (lambda: model(LLAMA | {"mamba_d_ssm": 2}), f"mamba_d_ssm.*{ONLY_KV}"),
+        (lambda: model(LLAMA | {"mamba_d_state": 16, "attn_layer_period": 8}), f"recurrent layers.*{ONLY_KV}"),
+        (lambda: model(SAVED_GEMMA_4 | {"per_layer_config": without(FULL_HEADS, "05")}), f"per_layer.*{ONLY_KV}"),
+        (lambda: model(SAVED_V4 | {"layer_types": ["conv"] * 43}), f"'conv'.*{ONLY_KV}"),
         (lambda: model(LLAMA | {"attn_type_list": [0, 1] * 40}), f"attn_type_list.*{ONLY_KV}"),
         (lambda: model(LLAMA | {"layer_types": ["conv"] * 80}), f"'conv'.*{ONLY_KV}"),
         (lambda: model(LLAMA | {"quantization_config": {"quant_method": "new"}}), ONLY_WEIGHTS),
@@ -272,6 +330,12 @@ def test_figures_stand_in_for_an_architecture_and_override_a_config(config):
 def test_a_field_that_is_not_understood_and_could_change_a_size_gets_a_note():
     [note] = model(LLAMA | {"num_loops": 2, "new_pattern": "LLG", "new_eps": 1e-6, "new_part": False}).notes
     assert ": num_loops, new_pattern. " in note
+
+
+def test_a_list_of_modules_that_is_not_understood_gets_a_note_if_the_weights_were_counted():
+    config = LLAMA | {"quantization_config": {"bits": 4, "extra_config": {"model.layers.0": {"bits": 16}}}}
+    [note] = model(config).notes
+    assert ": extra_config. " in note and not model(config, stated_gb=40).notes
 
 
 def test_a_card_is_found_by_the_name_that_nvidia_smi_gives():

@@ -10,6 +10,7 @@ from aginfer.lab.plan.errors import PlanError, Unsizable
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 30)]
 Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 30)]
+MOST_LAYERS = 1000
 
 _REQUIRED = "hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size"
 _LAYER_TYPES = {
@@ -29,6 +30,7 @@ _HARMLESS = re.compile(
     r"|^mtp_|^hc_|^chunk_size|expand$|^mamba_chunk|^use_mamba_kernels$|^max_window_layers$|^qk_head_dim$|^index_share"
     r"|^query_pre_attn_scalar$|^swa_num_attention_heads$|^num_kv_shared_layers$|^original_max|scal|sink|limit|^time_step"
     r"|^attn_output_gate$|^use_grouped_topk$|^num_expert_group$|^moe_renormalize$|^mla_use_nope$|^tie_|^is_llama_config$"
+    r"|temperature|overlap$|^index_local_blocks$"
 )
 """Fields that are known to change no size, or none by more than a rounding error."""
 
@@ -39,7 +41,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     model_type: str = ""
     dtype: str = "bfloat16"
     hidden_size: Size
-    num_hidden_layers: Annotated[int, msgspec.Meta(ge=1, le=1000)]
+    num_hidden_layers: Annotated[int, msgspec.Meta(ge=1, le=MOST_LAYERS)]
     num_nextn_predict_layers: Count = 0
     num_attention_heads: Size
     vocab_size: Size
@@ -183,7 +185,7 @@ def why_kv_is_unknown(config: Config, fields: dict[str, Any]) -> str | None:
         return f"it has layers of the type {min(other)!r}"
     if other_ratios := set(config.compress_ratios) - {0, 4, 128}:
         return f"it compresses KV by {min(other_ratios)}"
-    if layers["state"] and not (all(config.linear_channels) and layers["full"]):
+    if (layers["state"] or config.linear_key_head_dim) and not (all(config.linear_channels) and layers["full"]):
         return "its recurrent layers are of an unknown kind"
     if config.kv_lora_rank and not config.qk_nope_head_dim:
         return "it has latents, and no `qk_nope_head_dim`"

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from aginfer.lab.plan.config import MOST_LAYERS
+
 _NESTS = "text_config", "llm_config", "language_config", "thinker_config"
 _INHERITED = "model_type", "tie_word_embeddings", "quantization_config", "vision_config", "dtype"
 _SYNONYMS = {
@@ -48,6 +50,7 @@ _DEFAULTS: dict[str, dict[str, object]] = {
     **{name: {"full_attention_interval": 4} for name in ("olmo3", "qwen3_next", "qwen3_5", "qwen3_5_moe")},
 }
 _PATTERN = {"M": "mamba", "*": "attention", "E": "moe", "-": "mlp"}
+_HEAD_FIELDS = "head_dim", "num_key_value_heads"
 
 
 def text_fields(raw: dict[str, Any]) -> dict[str, Any]:
@@ -84,6 +87,10 @@ def _layer_kinds(fields: dict[str, Any]) -> dict[str, Any]:
             return _linear_fields(heads, width) | {"layer_types": kinds} | rest
         case {"linear_num_heads": heads, "linear_head_dim": width, **rest}:
             return _linear_fields(heads, width) | rest
+        case {"compress_rates": dict(rates), "layer_types": [*kinds], **rest} if all(
+            str(kind) in (*rates, "sliding_attention") for kind in kinds
+        ):
+            return {"compress_ratios": [rates.get(kind, 0) for kind in kinds]} | rest
         case {"layer_types": [*kinds]}:
             return {"num_hidden_layers": len(kinds)} | fields
     return fields
@@ -102,20 +109,27 @@ def _window_shapes(fields: dict[str, Any]) -> dict[str, Any]:
     """Gemma 4's usual fields are those of its window layers, and Step names its window layers' heads apart."""
     match fields:
         case {"global_head_dim": width, **rest}:
-            window = {
-                "swa_head_dim": rest.get("head_dim", 0),
-                "swa_num_key_value_heads": rest.get("num_key_value_heads", 0),
-            }
-            heads, has_own_heads = rest.pop("num_global_key_value_heads", 0), rest.pop("attention_k_eq_v", False)
-            return (
-                rest
-                | window
-                | {"head_dim": width}
-                | ({"num_key_value_heads": heads} if heads and has_own_heads else {})
-            )
+            heads = rest.pop("num_global_key_value_heads", 0)
+            own_heads = {"num_key_value_heads": heads} if heads and rest.get("attention_k_eq_v") else {}
+            return _with_full_shape(rest, {"head_dim": width} | own_heads)
+        case {"per_layer_config": dict(shapes), "layer_types": [*kinds], **rest} if shape := _full_shape(shapes, kinds):
+            return _with_full_shape(rest | {"layer_types": kinds}, shape)
         case {"attention_other_setting": {"num_attention_groups": heads}, **rest}:
             return rest | {"swa_num_key_value_heads": heads}
     return fields
+
+
+def _full_shape(shapes: dict[str, Any], kinds: list[object]) -> dict[str, Any] | None:
+    """Transformers saves the heads of each full layer under its number. None if that is not all that `shapes` says."""
+    first = next(iter(shapes.values()), None)
+    found = {number.lstrip("0") or "0": shape for number, shape in shapes.items()}
+    expected = {str(layer): first for layer, kind in enumerate(kinds) if kind == "full_attention"}
+    return first if found == expected and isinstance(first, dict) and first.keys() <= {*_HEAD_FIELDS} else None
+
+
+def _with_full_shape(fields: dict[str, Any], shape: dict[str, Any]) -> dict[str, Any]:
+    window = {f"swa_{name}": fields.get(name, 0) for name in _HEAD_FIELDS}
+    return {name: value for name, value in fields.items() if name != "attention_k_eq_v"} | window | shape
 
 
 def _expert_layers(fields: dict[str, Any]) -> dict[str, Any]:
@@ -126,6 +140,9 @@ def _expert_layers(fields: dict[str, Any]) -> dict[str, Any]:
             return rest
         case {"moe_layer_freq": step, **rest}:
             return {"decoder_sparse_step": step} | rest
+        case {"moe_layers": [*numbers], "num_hidden_layers": int(layers), **rest} if layers <= MOST_LAYERS:
+            kinds = ["sparse" if layer in numbers else "dense" for layer in range(layers)]
+            return {"num_hidden_layers": layers, "mlp_layer_types": kinds} | rest
         case {"moe_layers_enum": str(numbers), "num_hidden_layers": int(layers), **rest}:
             return {"num_hidden_layers": layers, "first_k_dense_replace": layers - len(numbers.split(","))} | rest
     return fields
@@ -161,10 +178,19 @@ def _indexers(fields: dict[str, Any]) -> dict[str, Any]:
             },
             **rest,
         } if marks == keys_only:
-            index = {"index_topk": blocks * block_tokens, "index_head_dim": width, "index_n_heads": heads}
-            # SGLang does not read the size of this family's vision tower.
-            tower: dict[str, object] = {"vision_config": {}} if "vision_config" in rest else {}
-            return rest | index | tower | {"indexer_types": ["full" if mark else "none" for mark in marks]}
+            index = {"index_head_dim": width, "index_n_heads": heads}
+            return _with_block_indexer(rest | index, marks, blocks * block_tokens)
+        case {"index_topk_blocks": int(blocks), "index_block_size": int(block_tokens), "layer_types": [*kinds], **rest}:
+            marks = [kind == "minimax_m3_sparse" for kind in kinds]
+            rest["layer_types"] = ["attention" if mark else kind for mark, kind in zip(marks, kinds, strict=True)]
+            return _with_block_indexer(rest, marks, blocks * block_tokens)
         case {"index_topk_pattern": str(pattern), **rest}:
             return {"indexer_types": ["shared" if mark == "S" else "full" for mark in pattern]} | rest
     return fields
+
+
+def _with_block_indexer(fields: dict[str, Any], marks: list[Any], picked_tokens: int) -> dict[str, Any]:
+    index = {"index_topk": picked_tokens, "indexer_types": ["full" if mark else "none" for mark in marks]}
+    # SGLang does not read the size of this family's vision tower.
+    tower: dict[str, object] = {"vision_config": {}} if "vision_config" in fields else {}
+    return fields | index | tower

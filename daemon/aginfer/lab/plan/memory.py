@@ -236,14 +236,25 @@ def lay_out(unsplit: Layout, tp_size: int | None) -> Layout:
     narrowest = [each for each in roomy if each.tp_size <= max(node_gpus, roomy[0].tp_size)]
     if fitting := narrowest or [each for each in layouts if each.fits]:
         return max(fitting, key=lambda each: each.hbm_tokens * each.schedulers)
-    widest = layouts[-1]
-    raise PlanError(
+    raise PlanError(_why_too_large(layouts[-1], is_tp_given=bool(tp_size)))
+
+
+def _why_too_large(widest: Layout, *, is_tp_given: bool) -> str:
+    cause = (
         f"The model does not fit. On {widest.tp_size} x {widest.card.name} in tensor parallel its weights take about "
         f"{widest.weights_bytes * widest.tp_size / 1e9:,.0f} GB, and SGLang has "
-        f"{max(0.0, widest.usable_bytes) * widest.tp_size / 1e9:,.0f} GB for weights and KV. "
-        f"Pass {'a larger --tp-size' if tp_size else 'more --gpus'} or a larger --gpu, or --weights-gb if the weights "
-        "are smaller than that."
+        f"{max(0.0, widest.usable_bytes) * widest.tp_size / 1e9:,.0f} GB for weights and KV."
     )
+    if widest.hbm_tokens > 0:
+        cause += f" The rest holds only {widest.hbm_tokens:,} tokens of {widest.kv.bytes_per_token:,} bytes."
+    if widest.tp_size == widest.gpus:
+        remedy = "more --gpus"
+    elif is_tp_given:
+        remedy = "a larger --tp-size"
+    else:
+        cause += f" No larger group divides both the {widest.gpus} GPUs and the model's heads."
+        remedy = "another number of --gpus"
+    return f"{cause} Pass {remedy} or a larger --gpu, or --weights-gb if the weights are smaller than that."
 
 
 def _share_beside_images(model: Model) -> float:

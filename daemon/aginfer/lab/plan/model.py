@@ -9,7 +9,7 @@ from aginfer.lab.plan.dialects import text_fields
 from aginfer.lab.plan.errors import PlanError, Unsizable
 from aginfer.lab.plan.hub import Checkpoint
 from aginfer.lab.plan.kv import Kv, kv_of, plain_kv
-from aginfer.lab.plan.quantization import Scheme, asks_for_fp8_kv, scheme_of
+from aginfer.lab.plan.quantization import Scheme, asks_for_fp8_kv, scheme_of, unread_lists
 from aginfer.lab.plan.weights import Weights, weights_of
 
 _KV_FLAG = "--kv-bytes-per-token (over all layers)"
@@ -97,9 +97,12 @@ def _from_config(config: Config, fields: dict[str, Any], stated_bytes: int | Non
             f"The checkpoint states a size of {stated_bytes / 1e9:,.4g} GB, which cannot be that of these weights, "
             "so they were counted. If the count is wrong, pass --weights-gb."
         )
+    unread = unread_lists(config.quantization_config) if source == "counted" else []
     if why_unknown:
         notes.append("The model's KV is known only by its size, and is taken to divide over any number of GPUs.")
-    elif unread := unread_fields(fields):
+    else:
+        unread += unread_fields(fields)
+    if unread:
         notes.append(
             f"These fields of the config are not understood, and could change its sizes: {', '.join(unread[:12])}. "
             "If they do, pass --kv-bytes-per-token or --weights-gb."

@@ -6,7 +6,7 @@ Every method lists modules by name, as globs or regular expressions. Their names
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,12 @@ _BITS = {
 _SPARED = "modules_to_not_convert", "ignore", "exclude_modules", "ignored_layers", "llm_int8_skip_modules"
 _OF_KV = {"quant_algo", "kv_cache_quant_algo", *_SPARED}
 """A checkpoint may quantize its KV and nothing else."""
+_KNOWN = {
+    *_OF_KV,
+    *("config_groups", "quantized_layers", "kv_cache_scheme", "dynamic"),
+    *("weight_block_size", "packed_modules_mapping", "producer", "meta"),
+}
+"""Of the fields that hold a list or a table, those that are read and those that change no size."""
 _SPELLINGS = (
     (r"^(language_|backbone|model|thinker)[a-z_.\\]*?layers\b", "layers"),
     (r"\bmixer(?=\\?\.(experts|shared|up_|down_|gate))|\b(block_sparse_moe|feed_forward|ffn|moe)\b", "mlp"),
@@ -58,10 +64,19 @@ def scheme_of(quantization: dict[str, Any], expert_dtype: str) -> Scheme:
 
 
 def asks_for_fp8_kv(quantization: dict[str, Any]) -> bool:
-    match quantization:
-        case {"kv_cache_quant_algo": "FP8"} | {"kv_cache_scheme": "FP8" | {"num_bits": 8, "type": "float"}}:
+    match quantization.get("kv_cache_quant_algo") or quantization.get("kv_cache_scheme"):
+        case str(name):
+            return name.upper() == "FP8"
+        case {"num_bits": 8, "type": "float"}:
             return True
     return False
+
+
+def unread_lists(quantization: dict[str, Any]) -> list[str]:
+    """The fields that may give some modules other bits, and are not understood."""
+    return [
+        name for name, value in quantization.items() if value and isinstance(value, list | dict) and name not in _KNOWN
+    ]
 
 
 def _scheme(quantization: dict[str, Any]) -> Scheme:
@@ -81,7 +96,15 @@ def _scheme(quantization: dict[str, Any]) -> Scheme:
         return Scheme(tuple(rules), other_bits)
     if method == "MXFP4":
         return Scheme((spared, (_EXPERTS, _BITS[method])))
-    return Scheme((spared,), _only_bits(quantization, method))
+    return Scheme((spared, *_exceptions(quantization)), _only_bits(quantization, method))
+
+
+def _exceptions(quantization: dict[str, Any]) -> Iterator[tuple[re.Pattern[str], float]]:
+    """GPTQ's `dynamic` spares the modules of an expression that starts with `-:`, and gives others their own bits."""
+    listed = quantization.get("dynamic")
+    for name, own in listed.items() if isinstance(listed, dict) else ():
+        bits = PLAIN_BITS if name.startswith("-:") else _grouped_bits(quantization | own, "bits")
+        yield _rule([f"re:{name.removeprefix('-:').removeprefix('+:')}"]), bits
 
 
 def _only_bits(quantization: dict[str, Any], method: str) -> float:
