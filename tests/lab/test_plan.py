@@ -1,6 +1,7 @@
 """The plan's trials, its search, its answers and its refusals."""
 
 import json
+import math
 import runpy
 import shlex
 import shutil
@@ -31,7 +32,7 @@ from aginfer.lab.simulator.hardware import Hardware
 from aginfer.protocol import Support, codec_gain
 from aginfer.scheduler.costs import CostModel, Costs
 from aginfer.status.sizing import Sizing
-from harness.model_shapes import DEEPSEEK
+from harness.model_shapes import DEEPSEEK, V4
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 CONFIG = SAMPLES / "plan-config.json"
@@ -167,6 +168,54 @@ def test_a_server_that_does_better_without_aginfer_is_not_told_to_turn_it_on(car
     print_plan(plan_of(url="http://daemon", model=None, gpu=None, ram_gb=None))
     said = " ".join(capsys.readouterr().out.split())
     assert "carries fewer agents than stock SGLang" in said and "--mode active" not in said
+
+
+def test_a_running_server_is_told_to_add_the_disk_that_its_count_has(carrying, capsys, monkeypatch):
+    carrying(lambda arm: 30 if arm.hardware.disk_tokens else 10)
+    monkeypatch.setattr(live, "read_sizing", lambda *_: sizing(tokens={"hbm": 400_000, "dram": 800_000}))
+    print_plan(plan_of(url="http://daemon", model=None, gpu=None, ram_gb=None, disk_gb=800))
+    assert capsys.readouterr().out.splitlines()[-1] == "Run your present command with --mode active --disk-gb 800."
+
+
+def test_a_count_that_was_cut_short_keeps_its_plus_in_the_first_line(carrying, capsys):
+    carrying(lambda arm: 20_000 if arm.policy == "aginfer" else 20)
+    print_plan(plan_of())
+    said = " ".join(capsys.readouterr().out.split())
+    assert said.startswith("Estimate: 10,000+ agents with aginfer and 20 without") and "GPU is the limit" not in said
+
+
+@pytest.mark.parametrize(
+    ("wear", "stock_agents", "said"),
+    [(None, 10, "With any wear, stock SGLang carries 30."), (math.inf, 30, "SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE")],
+)
+def test_a_note_says_whether_stock_has_the_disk_too(carrying, wear, stock_agents, said):
+    carrying(lambda arm: 30 if arm.hardware.disk_tokens else 10)
+    plan = plan_of(disk_gb=800, disk_write_gb_per_day=wear)
+    [note] = (each for each in plan.notes if "disk" in each)
+    assert (plan.agents, plan.agents_without_aginfer) == (30, stock_agents) and said in note
+
+
+def test_a_disk_that_was_not_tried_is_not_said_to_add_little(carrying):
+    carrying(lambda _: 10)
+    assert not any("disk" in note for note in plan_of(gpus=2, attn_dp_size=2, disk_gb=800).notes)
+
+
+@pytest.mark.parametrize(("gpus", "tp_size", "said"), [(16, 4, (0, 1)), (4, 4, (1, 0)), (8, 4, (1, 1))])
+def test_several_machines_are_told_of_ranks_and_of_a_gateway_where_each_is_needed(carrying, gpus, tp_size, said):
+    carrying(lambda _: 10)
+    notes = " ".join(plan_of(gpus=gpus, nodes=4, tp_size=tp_size).notes)
+    assert (notes.count("ranks from 0 up"), notes.count("gateway")) == said
+
+
+def test_a_dtype_that_the_model_cannot_have_is_noted(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(V4 | {"max_position_embeddings": 2**20}))
+    [note] = question(model=str(tmp_path), gpus=8, kv_cache_dtype="bfloat16").notes
+    assert "--kv-cache-dtype was ignored" in note
+
+
+def test_the_smallest_token_still_has_a_byte_in_fp8(carrying):
+    carrying(lambda _: 10)
+    assert plan_of(kv_bytes_per_token=1).agents == 10
 
 
 def test_stock_is_compared_in_each_dtype_and_with_its_own_way_to_keep_one_copy(carrying, tmp_path):

@@ -70,7 +70,7 @@ class Kv:
     @property
     def bytes_per_token(self) -> int:
         """What each further token of a context adds to one copy."""
-        return round(sum(part.token_bytes for part in self.growing))
+        return max(1, round(sum(part.token_bytes for part in self.growing)))
 
     @property
     def bytes_per_context(self) -> int:

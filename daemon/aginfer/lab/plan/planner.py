@@ -14,6 +14,7 @@ from aginfer.lab.plan.question import Question
 from aginfer.lab.plan.result import Machine, Plan, Point, Setup, SourcedCosts, Work
 from aginfer.lab.plan.search import Search
 from aginfer.lab.plan.trial import Trial
+from aginfer.rules import UNLIMITED
 from aginfer.scheduler.costs import Costs
 from aginfer.scheduler.settings import DEFAULT_TARGET_WAIT_S
 
@@ -45,7 +46,8 @@ class _Group:
             # Stock SGLang holds less than aginfer, so its disk can help when aginfer's cannot.
             beside = self.searches[best.name if choice.name.startswith("sglang") else "aginfer"]
             if choice.arm and beside.limit != "cache":
-                choice = replace(choice, arm=None, why_not="the GPU is the limit, and a larger cache adds nothing")
+                limit = "the GPU is the limit" if beside.limit else "the largest load is carried"
+                choice = replace(choice, arm=None, why_not=f"{limit}, and a larger cache adds nothing")
             self._search(choice, beside.agents)
 
     def _search(self, choice: Choice, near: int | None) -> int | None:
@@ -102,6 +104,7 @@ def make_plan(question: Question, on_progress: Callable[[float], object], *, has
         on_progress(len(groups) / len(question.deployments))
     groups[0].overload(has_curves=has_curves)
     tables = [group.setups() for group in groups]
+    setups = [setup for table in tables for setup in table.values()]
 
     first, disk = question.deployments[0], tables[0]["disk"]
     alike = [table for table, group in zip(tables, groups, strict=True) if group.deployment.kv_bits == first.kv_bits]
@@ -125,8 +128,8 @@ def make_plan(question: Question, on_progress: Callable[[float], object], *, has
         machine=_machine(first.layout) if first.layout else None,
         costs=_costs(first),
         workload=_work(question.demand),
-        setups=[setup for table in tables for setup in table.values()],
-        notes=[*question.notes, *_notes(question, tables[0], ours)],
+        setups=setups,
+        notes=[*question.notes, *_disk_notes(question, tables[0], ours, stock), *_notes(question, setups, ours)],
     )
 
 
@@ -212,7 +215,26 @@ def _work(demand: Demand) -> Work:
     )
 
 
-def _notes(question: Question, setups: dict[str, Setup], ours: Setup) -> Iterator[str]:
+def _disk_notes(question: Question, setups: dict[str, Setup], ours: Setup, stock: Setup) -> Iterator[str]:
+    disk, stock_disk = setups["disk"], setups.get("sglang_disk")
+    if question.disk.size_gb and not disk.why_not and not beats(disk.agents, setups["aginfer"].agents):
+        yield (
+            "This disk adds under a tenth, so aginfer's count and command have none. "
+            "See --disk-gb-per-s and --disk-write-gb-per-day."
+        )
+    if ours is disk and stock_disk and beats(stock_disk.agents, stock.agents):
+        yield (
+            "Only aginfer's count has the disk, because stock SGLang cannot keep to its limit on wear. With any wear, "
+            f"stock SGLang carries {stock_disk.agents:,}. Pass --disk-write-gb-per-day {UNLIMITED} to compare them so."
+        )
+    if stock is stock_disk:
+        yield (
+            "Stock SGLang takes its disk's folder from SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR, and fills the disk "
+            "unless SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE is set."
+        )
+
+
+def _notes(question: Question, setups: Sequence[Setup], ours: Setup) -> Iterator[str]:
     first = question.deployments[0]
     if not ours.agents:
         alone = ours.curve[0]
@@ -220,14 +242,12 @@ def _notes(question: Question, setups: dict[str, Setup], ours: Setup) -> Iterato
             f"With nobody beside it, an agent gets {alone.agent_tokens_per_s:g} tokens a second and waits up to "
             f"{alone.wait_max_s:g} s. Pass a lower --min-tokens-per-s or a longer --target-wait-s if that will do."
         )
-    if question.disk.size_gb and ours is not setups["disk"]:
-        yield "This disk adds under a tenth, so the command has none. See --disk-gb-per-s and --disk-write-gb-per-day."
-    if first.layout and first.nodes > 1:
-        spans = first.layout.tp_size > first.layout.node_gpus
-        yield "The command is for each machine. " + (
-            "Those of one replica get the ranks from 0 up, and the address of the first."
-            if spans
-            else "Put a gateway in front that keeps each agent on one of them."
-        )
-    if any(each.is_lower_bound for each in setups.values()):
+    if (layout := first.layout) and first.nodes > 1:
+        sentences = ["The command is for each machine."]
+        if layout.tp_size > layout.node_gpus:
+            sentences.append("Those of one replica get the ranks from 0 up, and the address of the first.")
+        if layout.tp_size < layout.gpus:
+            sentences.append("Put a gateway in front that keeps each agent on one server.")
+        yield " ".join(sentences)
+    if any(each.is_lower_bound for each in setups):
         yield f"No more than {_MOST_PROGRAMS:,} agents a machine were tried, as many as a daemon tracks."

@@ -89,6 +89,8 @@ def question_of(options: Options, warn: Callable[[str], None]) -> Question:
     target_wait_s = options.target_wait_s or (sizing.target_wait_s if sizing else DEFAULT_TARGET_WAIT_S)
     if target_wait_s > LONGEST_TARGET_S:
         raise PlanError(f"The daemon's target is over {LONGEST_TARGET_S} s. Pass a shorter --target-wait-s.")
+    if options.kv_cache_dtype and deployments[0].kv_bits != KV_BITS[options.kv_cache_dtype]:
+        notes.append("SGLang keeps this model's KV in FP8 alone, so --kv-cache-dtype was ignored.")
     goal = Goal(target_wait_s, options.min_tokens_per_s)
     return Question(options.model, deployments, disk, demand, goal, (*deployments[0].notes, *notes))
 

@@ -29,9 +29,10 @@ _TIERS: dict[Tier, str] = {"hbm": "in HBM", "dram": "in DRAM", "disk": "on disk"
 def print_plan(plan: Plan) -> None:
     console = Console(highlight=False, markup=False, emoji=False)
     speed = f"at {plan.min_tokens_per_s:g} tokens a second each and " if plan.min_tokens_per_s else ""
+    ours, stock = _count(plan, plan.agents), _count(plan, plan.agents_without_aginfer)
     console.print(
-        f"Estimate: {plan.agents:,} agent{'s' * (plan.agents != 1)} with aginfer and {plan.agents_without_aginfer:,} "
-        f"without, {speed}within a wait of {plan.target_wait_s:g} s.\n",
+        f"Estimate: {ours} agent{'s' * (plan.agents != 1)} with aginfer and {stock} without, "
+        f"{speed}within a wait of {plan.target_wait_s:g} s.\n",
         style="bold",
     )
     console.print(_facts(plan), _comparison(plan), _overload(plan))
@@ -43,9 +44,18 @@ def print_plan(plan: Plan) -> None:
         console.print(f"  {command}", soft_wrap=True)
 
 
+def _count(plan: Plan, agents: int) -> str:
+    """It has a plus if no larger load was tried."""
+    return f"{agents:,}" + "+" * any(setup.is_lower_bound for setup in plan.setups if setup.agents == agents)
+
+
 def _advice(plan: Plan) -> tuple[str, str | None]:
+    if plan.advice == "aginfer" and plan.command:
+        return "Run:", plan.command
     if plan.advice == "aginfer":
-        return "Run:" if plan.command else "Run your present command with --mode active.", plan.command
+        name = "disk" if plan.tier_tokens.get("disk") else "aginfer"
+        flags = [flag for setup in plan.setups if setup.name == name for flag in setup.flags]
+        return f"Run your present command with {' '.join(['--mode=active', *flags]).replace('=', ' ')}.", None
     if not (plan.agents or plan.agents_without_aginfer):
         return "No agent is carried, with aginfer or without.", None
     verdict = "carries fewer agents than" if beats(plan.agents_without_aginfer, plan.agents) else "ties with"
