@@ -34,9 +34,12 @@ class LoadsAhead:
         cache, tiers = self._cache, self._cache.tiers
         if not queue or places <= 0 or not cache.has_free_load_back_slot():
             return
+        # A load evicts, and an eviction stops decoding until every copy to DRAM has ended.
+        if cache.ongoing_write_through:
+            self._planned_for = None
+            return
         # Matching a prompt takes time for each token, so it is done again only when more might fit.
-        copies = len(cache.ongoing_write_through), len(cache.ongoing_prefetch)
-        situation = next(iter(queue)).rid, len(queue), places, chunk_tokens, copies
+        situation = next(iter(queue)).rid, len(queue), places, chunk_tokens, len(cache.ongoing_prefetch)
         if situation == self._planned_for:
             return
         self._planned_for, room_tokens = situation, tiers.free_hbm_tokens + tiers.evictable_hbm_tokens
@@ -61,7 +64,7 @@ class LoadsAhead:
             core = self._cache.tree_core
             tails = {node for pool in core.tails for each in self._tips for node in pool.tail(core.node_by_id(each))}
             path: Iterator[Any] = lineage(tip)
-            if any(node.load_back_pending_id is not None or node in tails for node in path):
+            if any(node.load_back_pending_id in self._tips or node in tails for node in path):
                 self.land()
 
     def _needs(self, requests: Iterator[Any], locks: contextlib.ExitStack) -> Iterator[tuple[Any, int, int]]:

@@ -2,6 +2,7 @@
 
 A load lands when that file goes or changes, and until then its pages in HBM hold nonsense. Each that is held adds a
 line to `held-loads`. A batch waits for the loads that it queued, and `synchronize` for any, so both land them at once.
+While the folder has a file `hold-writes`, a copy to DRAM does not say that it has ended.
 """
 
 import contextlib
@@ -50,6 +51,17 @@ class _Landing:
         self.synchronize()
 
 
+class _UnendedWrite:
+    def query(self):
+        return not (_folder() / "hold-writes").exists()
+
+    def synchronize(self):
+        pass
+
+    def wait(self, *_):
+        pass
+
+
 def _spoil(transfer):
     for buffer in getattr(transfer.device_pool, "v_buffer", ()):
         buffer[transfer.device_indices] = 1000
@@ -59,6 +71,7 @@ def _attach(controller):
     from sglang.srt.mem_cache.l2_transfer import L2TransferEngine, TransferCompletion
 
     submit, wait_until = L2TransferEngine.submit_host_to_device, controller.LayerDoneCounter.wait_until
+    write = L2TransferEngine.submit_device_to_host
 
     def submit_late(engine, transfers, **options):
         if _hold() is None:
@@ -70,12 +83,17 @@ def _attach(controller):
             print(len(transfers[0].device_indices), file=file)
         return TransferCompletion(landing, landing, False)
 
+    def write_slowly(engine, *args, **options):
+        completion = write(engine, *args, **options)
+        return completion if (unended := _UnendedWrite()).query() else TransferCompletion(unended, unended, False)
+
     def wait_for_own(counter, layer):
         if counter.consumer_index >= 0:
             _land()
         wait_until(counter, layer)
 
     L2TransferEngine.submit_host_to_device, controller.LayerDoneCounter.wait_until = submit_late, wait_for_own
+    L2TransferEngine.submit_device_to_host = write_slowly
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):

@@ -131,7 +131,7 @@ class Engine:
             job.tip.add_requests(-1)
         if self._clock.now >= self._loaded_at:
             self._land_loads()
-        if self._is_paced and self._running:
+        if self._is_paced and self._running and self._clock.now >= self._copied_at:
             self._load_ahead()
         is_deferred = self._defers_prefill(self._clock.now) and bool(self._queue or self._chunked)
         self._busy = (not is_deferred and self._prefill()) or self._decode(is_deferred)
@@ -160,8 +160,7 @@ class Engine:
             cache.unpin(job.tip)
         if loaded_tokens:
             self._stall_s += (cache.written_back_tokens - written_before) * hardware.copy_token_s
-            # The room may be that of an ended turn, which is not free until its copy to DRAM has landed.
-            starts_at = max(self._clock.now + self._stall_s, self._copied_at, self._loaded_at)
+            starts_at = max(self._clock.now + self._stall_s, self._loaded_at)
             self._loaded_at = starts_at + loaded_tokens * hardware.copy_token_s
 
     def _land_loads(self) -> None:
@@ -296,6 +295,8 @@ class Engine:
         now, quiet_until = self._clock.now + self._take_stall_s(), self._clock.next_event_at
         if now < self._loaded_at:
             step_s, quiet_until = step_s * (1 + self._hardware.load_drag), min(quiet_until, self._loaded_at)
+        if now < self._copied_at and self._queue:
+            quiet_until = min(quiet_until, self._copied_at)
         if (quiet_s := quiet_until - now) < steps * step_s:
             steps = max(1, math.ceil(quiet_s / step_s))
         for step in range(1, steps):
