@@ -31,6 +31,7 @@ class Scene:
 
     def __init__(self, engine, folder, rank):
         self.engine, self._hold, self._held = engine, folder / f"hold-loads-{rank}", folder / "held-loads"
+        self.hold_writes = folder / "hold-writes"
         self.decoded_tokens = 0
 
     async def in_dram(self, program):
@@ -164,7 +165,31 @@ async def check_a_request_is_not_handed_pages_that_are_on_their_way(scene):
         assert (await loading).same_as(answer) and (await loading).hits == {"dram": SIZE}
 
 
+async def check_no_load_goes_ahead_while_a_copy_to_dram_could_stop_decoding(scene):
+    """One that went ahead would be held, and its turn with it. The prefill's own lands at once."""
+    engine, (prompt, answer) = scene.engine, await scene.in_dram("a")
+    await engine.turn("leaving", tokens(SIZE + 3))
+    async with scene.decoding():
+        scene.hold_writes.touch()
+        await engine.migrate(*((unit, ["dram"], []) for unit in await engine.units("leaving")))
+        await scene.decodes()
+        turn = await scene.loading("a", prompt)
+        await until(turn.done, "the turn has loaded its own KV")
+        await scene.decodes()
+        scene.hold_writes.unlink()
+        scene.release()
+    assert (await turn).hits == {"dram": SIZE} and (await turn).same_as(answer)
+
+
+async def check_the_write_policy_cannot_change(scene):
+    for policy in ("write_through", "write_through_selective", "write_back"):
+        body = {"hicache_storage_backend": "file", "hicache_write_policy": policy}
+        reply = await scene.engine.put("/hicache/storage-backend", json=body)
+        assert (reply.status_code, "aginfer" in reply.text) == ((200, False) if policy == "write_back" else (400, True))
+
+
 CHECKS = (
+    check_the_write_policy_cannot_change,
     check_a_prefill_waits_for_its_load_and_decoding_does_not,
     check_a_load_is_waited_for_once_nothing_decodes,
     check_a_load_is_waited_for_once_hints_have_gone,
@@ -183,7 +208,12 @@ async def run_checks(own, *more, rank=0):
 async def stage_two_ranks_load_beside_decoding_and_use_two_drives():
     drives = scratch(), scratch()
     with engine_with_late_loads("--tp-size", 2, env=A_CORE_A_RANK, disk_dir=drives[0], further_dirs=drives[1:]) as own:
-        await run_checks(own, check_a_request_is_not_handed_pages_that_are_on_their_way, rank=1)
+        await run_checks(
+            own,
+            check_a_request_is_not_handed_pages_that_are_on_their_way,
+            check_no_load_goes_ahead_while_a_copy_to_dram_could_stop_decoding,
+            rank=1,
+        )
         async with own.client() as engine:
             answer = await engine.turn("a", prompt := tokens(SIZE + 3))
             await engine.move("a", *TO_DISK)

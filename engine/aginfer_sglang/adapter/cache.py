@@ -108,6 +108,13 @@ class OwnedCache(UnifiedRadixCache):
             )
 
     @override
+    def attach_storage_backend(self, *, hicache_write_policy: str | None = None, **options: Any) -> Any:
+        """The level was given at start-up, and only under write-back does SGLang mark the pages that it is loading."""
+        if self.is_managed and hicache_write_policy not in (None, "write_back"):
+            return False, f"aginfer manages this cache with write_back. Restart it to use {hicache_write_policy}."
+        return super().attach_storage_backend(hicache_write_policy=hicache_write_policy, **options)
+
+    @override
     def is_backuped(self, node_id: int) -> bool:
         """The scheduler asks this only to decide whether the disk is worth a look past a matched prefix.
 

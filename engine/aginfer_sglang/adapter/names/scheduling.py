@@ -46,7 +46,7 @@ _RADIX_TREE = {
     f"{_CACHE}.unified_radix_cache:UnifiedRadixCache": """
         _abandon_attempt _all_reduce _apply_eviction_result _backup_specs _demote _drop_subtree_no_host
         _evict_device_leaf _finish_backup_ack _finish_write_through_ack _pool_available _release_queued_backup
-        backup_node_for_write_back cache_controller check_hicache_events checkpoint_into_tree
+        attach_storage_backend backup_node_for_write_back cache_controller check_hicache_events checkpoint_into_tree
         drain_storage_control_queues enable_storage evictable_size flush_pending_backups has_free_load_back_slot
         has_ongoing_prefetch host_pool_group inc_lock_ref insert is_backuped is_root is_write_back load_back
         load_back_threshold loading_check lock on_release ongoing_backup ongoing_load_back ongoing_prefetch
