@@ -130,9 +130,11 @@ class Coding:
         if obstacle := obstacle_in(get_server_args()):
             raise Uncodable(obstacle)
         source = Source.of(self._asked, pools, page_size, self._holders)
-        layout, device = source.layout, str(source.device)
-        if isinstance(layout, ExactLayout) and source.uses_kernels and (failure := trial.failure(layout, device)):
-            raise Uncodable(f"its kernels failed their trial on {device}: {failure}")
+        if isinstance(layout := source.layout, ExactLayout) and source.uses_kernels:
+            if failure := trial.failure(layout, str(source.device)):
+                raise Uncodable(f"its kernels failed their trial on {source.device}: {failure}")
+            # This loads them here. That takes GPU memory from outside torch's pool, which a busy engine may not have.
+            trial.round_trip(layout, source.device)
         return source
 
     def _attach_store(self, stock: Hook, controller: Any, storage_backend: str, *args: Any, **kwargs: Any) -> Any:
