@@ -14,7 +14,8 @@ HARNESSES = (
     *("t01_proxy", "t02_migrations", "t03_hints", "t04_pressure", "t05_gate", "t06_fuzz", "t07_outbound"),
     *("t09_start_up", "t16_guards", "t18_training", "t19_faults", "t21_engines", "t22_clients"),
     *("t24_disk", "t26_stalled_disk", "t27_identity", "t28_http", "t29_keep_alive", "t31_prompts"),
-    *("t35_models", "t36_levels", "t37_codec", "t39_store", "t49_rolling_restart"),
+    *("t35_models", "t36_levels", "t37_codec", "t39_store", "t42_keys", "t43_stock_parity", "t44_figures"),
+    *("t45_contract", "t47_one_copy", "t48_tiers", "t49_rolling_restart"),
 )
 VERSION_CHECK = "verify/t36_levels/verify.py::stage_another_sglang_is_gated"
 
