@@ -7,16 +7,19 @@ from msgspec.structs import replace
 
 from aginfer.lab.bench.settings import Settings
 from aginfer.lab.bench.workload import Workload
+from aginfer.lab.simulator.agents import Clients
 from aginfer.lab.simulator.hardware import Hardware
 from aginfer.lab.simulator.run import Setup
 from aginfer.lab.traces.synthetic import synthetic_trace
-from aginfer.scheduler.programs import Outcome
+from aginfer.protocol import Work
+from aginfer.scheduler.programs import Outcome, TrafficClass
 from aginfer.scheduler.settings import PolicySettings
 from harness.watched import Watched
 from page_world import PageWorld
 
 SMALL = Hardware(hbm_tokens=100_000, dram_tokens=200_000)
 FEW, MANY, TARGET_S, RUN_S = 4, 24, 20, 300
+BATCH = TrafficClass("batch", target_wait_s=600)
 
 
 def workload(programs):
@@ -102,3 +105,40 @@ def test_estimates_say_what_they_lack():
         world.elapse(1)
     reading = world.read()
     assert reading["estimates"] is None and "decode steps" in reading["estimates_unknown"]
+
+
+@pytest.mark.parametrize("away_s", [280, 3000])
+def test_agents_that_come_back_from_a_long_break_count_once_each(away_s):
+    world, names = PageWorld(), [f"agent-{number}" for number in range(8)]
+    world.reported["decode"] = Work(1000, 8000, 10**6, 10.0)
+
+    def work(rounds):
+        for _ in range(rounds):
+            for name in names:
+                turn = world.run(name, 1000)
+                world.loop.finish(turn, outcome := Outcome(prompt_tokens=1000, output_tokens=5, cached_tokens=1000))
+                world.count_turn(turn, outcome)
+            world.elapse(5)
+
+    work(2)
+    world.elapse(away_s)
+    work(8)
+    assert world.read()["estimates"].agents == pytest.approx(len(names), rel=0.15)
+
+
+def test_nothing_is_estimated_while_a_cap_and_not_the_engine_sets_the_pace():
+    def reading(cap):
+        clients = Clients(classes={"default": TrafficClass(max_running=cap)})
+        setup = Setup(hardware=SMALL, policy_settings=PolicySettings(TARGET_S), clients=clients)
+        return Watched(workload(MANY), setup).run(120).read()
+
+    capped = reading(1)
+    assert capped["estimates"] is None and "`max_running`" in capped["estimates_unknown"]
+    assert "Raise `max_running`" in steps(capped) and reading(MANY)["estimates"]
+
+
+def test_the_agents_that_fit_come_with_the_wait_that_they_were_counted_for():
+    watched = Watched(workload(FEW), Setup(hardware=SMALL, clients=Clients(classes={"batch": BATCH}))).run(120)
+    assert watched.read()["estimates"].longest_target_s is None
+    watched.metrics.history.open.waits[BATCH.name].turns += 1
+    assert watched.run(1).read()["estimates"].longest_target_s == BATCH.target_wait_s

@@ -1,9 +1,12 @@
+import asyncio
+
 import pytest
 
 from aginfer.protocol import Unit, Work
 from aginfer.scheduler.load import Load
-from aginfer.scheduler.programs import Outcome
-from aginfer.status.history import SLOTS, SPANS_S, History, Tally
+from aginfer.scheduler.programs import Outcome, TrafficClass
+from aginfer.status.history import SLOTS, SPANS_S, History, Tally, Waits
+from aginfer.status.page.routes import Query
 from aginfer.status.programs import overview
 from aginfer.status.sampler import Sampler
 from page_world import PageWorld
@@ -117,6 +120,33 @@ def test_a_time_with_no_report_is_a_gap_in_the_charts(world):
     world.elapse(3)
     reading = world.read()
     assert reading["load"]["series"] == [0, None, 0] and reading["tiers"][0]["series"]["locked"] == [0.6, None, 0.6]
+
+
+@pytest.mark.parametrize("served_turns", [0, 200])
+def test_the_history_of_many_classes_is_summed_in_slices_once_to_judge_and_once_to_show(
+    world, monkeypatch, served_turns
+):
+    world.classes += [TrafficClass(f"team-{number}") for number in range(200)]
+    for _ in range(2 * SLOTS):
+        for each in world.classes:
+            world.metrics.history.open.waits[each.name].turns += 1
+        world.metrics.history.open.totals["served_turns"] += served_turns
+        world.metrics.history.close(3)
+    added, add = [0], Waits.add
+
+    def counting(self, other):
+        added[-1] += 1
+        add(self, other)
+
+    async def read():
+        reading = asyncio.create_task(world.feed.read(Query(), world.clock.time))
+        while not reading.done():
+            await asyncio.sleep(0)
+            added.append(0)
+
+    monkeypatch.setattr(Waits, "add", counting)
+    asyncio.run(read())
+    assert sum(added) <= 2 * SLOTS * len(world.classes) and max(added) < SLOTS * len(world.classes) / 10
 
 
 def test_the_overview_is_bounded_puts_held_first_and_sums_ranks(world):

@@ -1,4 +1,5 @@
 import asyncio
+import re
 
 import httpx
 import pytest
@@ -6,7 +7,7 @@ from starlette.exceptions import HTTPException
 
 from aginfer.link.reader import Mismatch
 from aginfer.proxy.errors import ReplyCut, failure_of
-from aginfer.scheduler.programs import Outcome
+from aginfer.scheduler.programs import Outcome, Terms, TrafficClass
 from aginfer.status.page.notices import Status
 from page_world import PageWorld
 
@@ -120,3 +121,12 @@ def test_why_a_turn_failed(world, times, status, error, failure):
     turn = world.arrive("a", 100)
     turn.admitted_at, turn.first_token_at = times
     assert failure_of(turn, status, error) == failure
+
+
+def test_of_many_late_classes_the_latest_few_are_named(world):
+    for number in range(50):
+        world.classes.append(each := TrafficClass(f"team-{number}", target_wait_s=100 - number))
+        world.arrive(each.name, 100, terms=Terms(each))
+    world.clock.now += 101
+    (notice,) = (each for each in world.read()["status"] if each.title == "Waits are over target")
+    assert re.findall(r"team-(\d+)", notice.detail) == ["49", "48", "47"] and "47 more classes" in notice.detail

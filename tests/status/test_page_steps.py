@@ -161,6 +161,39 @@ def test_a_full_gpu_is_not_blamed_on_the_cache():
     assert world.steps() == ["Add a replica, or run fewer agents"]
 
 
+@pytest.mark.parametrize(
+    ("others", "step"), [("default", "Add a replica"), ("other", "Raise the class's `weight`, or add a replica")]
+)
+def test_a_weight_is_to_be_raised_only_against_another_class(others, step):
+    world = PageWorld(target_wait_s=1)
+    world.classes.append(TrafficClass("other"))
+    world.run("busy", 100, terms=Terms(TrafficClass(others), "theirs"))
+    world.send("theirs", 100, terms=Terms(TrafficClass(others), "theirs"))
+    world.send("first", 5000, terms=Terms(key="mine"))
+    world.send("second", 2000, terms=Terms(key="mine"))
+    world.elapse(2)
+    assert world.read()["classes"][0]["cause"] == "fair_share" and world.steps() == [step]
+
+
+def test_an_engine_that_was_restarted_to_report_hits_is_not_asked_to_again(world):
+    world.metrics.history.open.totals.update(repeated_tokens=1000, untold_tokens=1000)
+    world.elapse(3)
+    assert world.steps() == ["Find out whether the cache thrashes"]
+    world.go_silent(3)
+    world.elapse(6)
+    assert world.steps() == []
+
+
+@pytest.mark.parametrize(
+    ("limit_bytes", "text"), [(1e12 - 1, "1.0 TB"), (999e9, "999 GB"), (5e7, "0.05 GB"), (1.5e16, "15,000.0 TB")]
+)
+def test_a_size_is_written_without_an_exponent(world, limit_bytes, text):
+    world.disk_tokens = 10**6
+    world.reported.update(disk_allowance_tokens=0, disk_limit_bytes_per_day=limit_bytes)
+    overload(world)
+    assert f"its limit of {text} a day" in world.read()["next_steps"][0].detail
+
+
 def test_an_observer_that_sees_rebuilds_is_told_to_schedule(world):
     world.loop.mode = "observe"
     world.metrics.history.open.totals["rebuild_s"] = 3

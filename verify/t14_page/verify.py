@@ -24,6 +24,16 @@ from harness.round_trip import TO_DISK
 from harness.stages import main, only_when_slow, until
 
 TIMED_PREFILL = {"steps": 10, "tokens": 10_000, "attended": 0, "seconds": 1.0}
+SHOW_ESTIMATES = """
+    return import(new URL("page/estimates.js", location)).then(({ showEstimates }) => {
+        showEstimates(arguments[0]);
+        return document.getElementById("estimates").innerText;
+    });
+"""
+LOSE_SEARCHES = """
+    const { fetch } = window;
+    window.fetch = (url, options) => (url.includes("turns?") ? Promise.reject() : fetch(url, options));
+"""
 
 
 async def chat(daemon, name, text="Hello", **options):
@@ -250,6 +260,16 @@ async def stage_programs_are_filtered_by_class_and_a_reload_keeps_the_choices():
             request.cancel()
 
 
+async def stage_the_estimates_say_what_they_are_set_against():
+    estimates = {"agents": 10, "most_agents": 14, "longest_target_s": 600, "gain": 1.5, "rebuild_share": 0.4}
+    async with fake_engine() as engine, run_daemon(engine.url) as daemon, watching(daemon) as page:
+        await page.has_status("Healthy", "good")
+        for target_s, wait in ((600, "the longest target in use, 10 min."), (None, "the target wait.")):
+            reading = {"estimates": estimates | {"longest_target_s": target_s}, "mode": "active", "load": {}}
+            text = await page.script(SHOW_ESTIMATES, reading)
+            assert f"14 like them fit within {wait}" in text and "first come first served" in text
+
+
 async def stage_a_turn_is_found_by_its_id_or_its_program():
     async with busy_stack() as (daemon, engine), watching(daemon) as page:
         quick = await chat(daemon, "研究 <b>", headers={"x-request-id": "<i>mine"})
@@ -263,6 +283,10 @@ async def stage_a_turn_is_found_by_its_id_or_its_program():
             await page.shows(text, "#turns .served")
         await page.type("#turn", "nobody")
         await page.shows("No recent turn has this request id or program")
+        await page.script(LOSE_SEARCHES)
+        await page.shows("The daemon did not answer this search")
+        await page.reload()
+        await page.says("slow", "Idle")
         await page.click("#programs tr:nth-child(2) button")
         for text in (quick.headers["x-aginfer-request-id"], "研究 <b>", "<i>mine", "Not held"):
             await page.shows(text, "#turns")
@@ -330,10 +354,14 @@ async def stage_works_at_the_gated_level_and_while_observing():
         await daemon.call("PUT", "/aginfer/mode", {"mode": "observe"})
         await page.has_status("Observing", "good")
         await page.shows("Not measured while observing")
-        await chat(daemon, "agent", "x" * 5000)
+
+        async def is_asked_to_find_out():
+            await chat(daemon, "agent", "x" * 5000)
+            return "Find out whether the cache thrashes" in await page.steps()
+
+        await until(is_asked_to_find_out, "turns have been observed since the change of mode")
         await page.shows("Unknown", "#figures")
         await page.shows("--enable-cache-report", "#figures")
-        await page.shows("Find out whether the cache thrashes", "#advice")
         await page.shows("Its hits are not known", ".tier.hbm")
         await page.check_looks("unknown")
 

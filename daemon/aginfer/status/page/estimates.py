@@ -29,6 +29,9 @@ from aginfer.status.reuse import UNTIMED
 LEAST_RETURNS = 30
 _MOST_ERROR = 2
 """Rebuilds beyond this many times the model's with no gate have another cause than memory, such as a chat template."""
+_MOST_CAPPED_SHARE = 0.1
+"""Of the agents. The model knows no caps, and takes every open turn for work that the engine could be doing."""
+_CAPPED = "A class's `max_running` holds back over a tenth of the agents, so they do not show what the engine can do."
 _TOO_FEW = f"It takes {LEAST_RETURNS} turns that continue a conversation, within five minutes."
 _UNTIMED_DECODE = "The engine does not say how long its decode steps take."
 
@@ -39,6 +42,8 @@ class Estimates:
     """The mean number that have a turn open, or are in a pause from which they return."""
     most_agents: float
     """Of such agents, how many aginfer carries within the target wait."""
+    longest_target_s: float | None
+    """The wait that `most_agents` allows, if some classes in use have a shorter target, which it does not heed."""
     gain: float
     """The output with aginfer, over the output of the same engine without it."""
     rebuild_share: float
@@ -59,9 +64,11 @@ class _Keeping(NamedTuple):
 class _Model:
     """One data-parallel rank, and the mean turn that it serves."""
 
-    def __init__(self, turns: Sequence[ServedTurn], output_tokens: float, costs: Costs, rank: RankState) -> None:
+    def __init__(
+        self, turns: Sequence[ServedTurn], pause_s: float, output_tokens: float, costs: Costs, rank: RankState
+    ) -> None:
         self._tokens = fmean(turn.tokens for turn in turns)
-        self._pause_s = fmean(turn.paused_s or 0.0 for turn in turns)
+        self._pause_s = pause_s
         prefill_s = fmean(costs.first_token_s(turn.tokens, turn.reusable_tokens) for turn in turns)
         self._own_s = max(SHORTEST_S, prefill_s + output_tokens * self._tokens * costs.decode_context_s)
         """The GPU time that a hit takes from others."""
@@ -116,26 +123,46 @@ def _keepings(turns: Sequence[ServedTurn], output_tokens: float, costs: Costs) -
         rebuild_s += costs.compute_s(0, tokens)
 
 
-def estimate(loop: ControlLoop, metrics: Metrics, classes: Iterable[TrafficClass], now: float) -> Estimates | str:
-    """Or what would make them known. They go by the last five minutes, or what of those has been steady."""
+def _pause_s(turn: ServedTurn, since: float, window_s: float) -> float:
+    """The part of a pause from before the window stands in for the pauses that are not over yet.
+
+    One that is longer than the whole window would make several agents of one, so only its part within it counts.
+    """
+    paused_s = turn.paused_s or 0.0
+    return paused_s if paused_s <= window_s else max(0.0, turn.finished_at - turn.open_s - since)
+
+
+def estimate(
+    loop: ControlLoop, metrics: Metrics, recent: Tally, classes: Iterable[TrafficClass], now: float
+) -> Estimates | str:
+    """Or what would make them known. `recent` is the last five minutes, or what of those has been steady."""
     history, view, costs, settings = metrics.history, loop.view, loop.policy.costs, loop.policy.settings
-    recent = Tally.of(slots := history.steady_slots())
-    totals, since = recent.totals, now - min(SPANS_S[0], history.steady_s)
-    turns = [turn for turn in history.turns if turn.finished_at > since]
+    totals, window_s = recent.totals, min(SPANS_S[0], history.steady_s)
+    turns = [turn for turn in history.turns if turn.finished_at > now - window_s]
     if view is None:
         return "It takes an engine that answers."
     has_enough = totals["served_turns"] and sum(turn.paused_s is not None for turn in turns) >= LEAST_RETURNS
-    if not (has_enough and (span_s := turns[-1].finished_at - turns[0].finished_at)):
+    if not (has_enough and turns[-1].finished_at > turns[0].finished_at):
         return _TOO_FEW
     if remedy := metrics.reuse.unknown(totals).get("rebuild_seconds"):
         return remedy
     if not (costs.knows_prefill and costs.knows_decode):
         return _UNTIMED_DECODE if costs.knows_prefill else UNTIMED
 
+    # The turns that are kept may not reach back through the window, and the agents may have begun within it.
+    since = max(now - window_s, history.turns[0].finished_at)
+    pauses_s = [_pause_s(turn, since, window_s) for turn in turns]
+    cycles_s = [turn.open_s + pause_s for turn, pause_s in zip(turns, pauses_s, strict=True)]
+    began_at = min(turn.finished_at - cycle_s for turn, cycle_s in zip(turns, cycles_s, strict=True))
+    all_agents = sum(cycles_s) / (turns[-1].finished_at - max(since, began_at))
+    capped_s = sum(seconds for (_, cause), seconds in recent.waited_s.items() if cause == "class_cap")
+    if capped_s > _MOST_CAPPED_SHARE * all_agents * recent.seconds:
+        return _CAPPED
+
     rank, ranks, is_active = view.state.ranks[0], len(view.state.ranks), loop.mode == "active"
     output_tokens = max(totals["output_tokens"], totals["decoded_tokens"]) / totals["served_turns"]
-    model = _Model(turns, output_tokens, costs.costs(fmean(turn.tokens for turn in turns)), rank)
-    agents = sum(turn.open_s + (turn.paused_s or 0.0) for turn in turns) / span_s / ranks
+    model = _Model(turns, fmean(pauses_s), output_tokens, costs.costs(fmean(turn.tokens for turn in turns)), rank)
+    agents = all_agents / ranks
     rate, room_tokens = partial(model.turns_per_s, agents), memory_tokens(rank)
 
     # The case that is running is measured, and only the other is modelled.
@@ -145,13 +172,15 @@ def estimate(loop: ControlLoop, metrics: Metrics, classes: Iterable[TrafficClass
     other_s = unavoidable_s + model.rebuild_s(agents, other_tokens, is_gated=not is_active)
 
     # The most patient class is the one whose waits stretch.
-    targets_s = (settings.target_s(each) for each in classes if each.name in recent.waits)
-    most_agents = model.most_agents(room_tokens, max(targets_s, default=settings.target_wait_s), settings.line_share)
-    if is_active and (load := _load(slots)) and ("disk" in rank.tiers or (load > 1) != (agents > most_agents)):
-        most_agents = agents / load
+    targets_s = {settings.target_s(each) for each in classes if each.name in recent.waits} or {settings.target_wait_s}
+    most_agents = model.most_agents(room_tokens, max(targets_s), settings.line_share)
+    longest_target_s, load = max(targets_s) if len(targets_s) > 1 else None, _load(history.steady_slots())
+    if is_active and load and ("disk" in rank.tiers or (load > 1) != (agents > most_agents)):
+        most_agents, longest_target_s = agents / load, None
     return Estimates(
-        agents=ranks * agents,
+        agents=all_agents,
         most_agents=ranks * most_agents,
+        longest_target_s=longest_target_s,
         gain=rate(rebuild_s) / rate(other_s) if is_active else rate(other_s) / rate(rebuild_s),
         rebuild_share=other_s * rate(other_s),
         memory_gain=rate(unavoidable_s) / rate(rebuild_s),

@@ -1,8 +1,9 @@
 """The page's figures over one span of the history, each with a series that has a point for every slot."""
 
+import asyncio
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import get_args
 
 from aginfer.protocol import Tier
@@ -10,15 +11,33 @@ from aginfer.scheduler.loop import ControlLoop
 from aginfer.scheduler.programs import TrafficClass
 from aginfer.scheduler.view import EngineView
 from aginfer.status.health import measured_load
-from aginfer.status.history import CAUSES, RATE_S, SLOTS, SPANS_S, Cause, Layer, Tally, Total
+from aginfer.status.history import CAUSES, RATE_S, SLOTS, SPANS_S, Cause, History, Layer, Tally, Total
 from aginfer.status.memory import hits_by_rank, is_allowance_spent, layers_by_tier, usage_by_tier
 from aginfer.status.metrics import Metrics
 from aginfer.status.reuse import recomputed_share
 
 DAY_S = 86_400
 _BINDING_SHARE = 0.1
+_SLICE = 1000
+"""Figures of one class in one slot that are gone through before the event loop gets a turn."""
 
 _Figure = dict[str, object]
+
+
+async def summed(slots: Sequence[Tally]) -> Tally:
+    """There may be a thousand classes in every slot, so the work is done in slices."""
+    whole, figures = Tally(), 0
+    for slot in slots:
+        whole.add(slot)
+        if (figures := figures + len(slot.waits)) >= _SLICE:
+            figures = 0
+            await asyncio.sleep(0)
+    return whole
+
+
+def detailed_span_s(history: History, span_s: int) -> int:
+    """A young daemon's whole history is in a shorter span too, and in more detail."""
+    return min([span_s, *(each for each in SPANS_S if history.age_s <= each)])
 
 
 def is_overloaded(loop: ControlLoop, ratio: float | None) -> bool:
@@ -47,13 +66,13 @@ def is_wear_limit_reached(view: EngineView, tally: Tally) -> bool:
 
 
 class Figures:
-    def __init__(self, loop: ControlLoop, metrics: Metrics, span_s: int) -> None:
+    def __init__(self, loop: ControlLoop, metrics: Metrics, span_s: int, slots: list[Tally], whole: Tally) -> None:
+        """`whole` is the sum of the span's `slots`."""
         self._loop = loop
         self._view = loop.last_view
-        # A young daemon's whole history is in a shorter span too, and in more detail.
-        self._span_s = min([span_s, *(each for each in SPANS_S if metrics.history.age_s <= each)])
-        self._slots = list(metrics.history.slots[self._span_s])
-        self._whole = Tally.of(self._slots)
+        self._span_s = span_s
+        self._slots = slots
+        self._whole = whole
         self._metrics = metrics
         self._unknown = metrics.reuse.unknown(self._whole.totals)
 
@@ -113,10 +132,15 @@ class Figures:
             "series": self._rates("disk_written_bytes", DAY_S),
         }
 
-    def classes(self, classes: Iterable[TrafficClass], now: float) -> list[_Figure]:
+    async def classes(self, classes: Iterable[TrafficClass], now: float) -> list[_Figure]:
         held = Counter(turn.terms.traffic_class.name for turn in self._loop.tracker.held)
         waits_s = self._metrics.waits_s(self._loop.tracker.held, now)
-        return [self._class(each, held[each.name], waits_s.get(each.name, [])) for each in classes]
+        rows = []
+        for count, each in enumerate(list(classes), start=1):
+            rows.append(self._class(each, held[each.name], waits_s.get(each.name, [])))
+            if count % (_SLICE // SLOTS) == 0:
+                await asyncio.sleep(0)
+        return rows
 
     def _class(self, traffic_class: TrafficClass, held: int, waits_s: list[float]) -> _Figure:
         name, target_s = traffic_class.name, self._loop.policy.settings.target_s(traffic_class)

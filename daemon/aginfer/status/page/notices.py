@@ -1,5 +1,6 @@
 """Whether all is well, in words, and if not, what is wrong."""
 
+import heapq
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, get_args
 
@@ -22,6 +23,8 @@ _HUNG_AFTER_S = 120.0
 _RECENT_TURNS = 20
 _FAILING_SHARE = 0.1
 _BROKEN_SHARE = 0.5
+MOST_NAMED = 3
+"""Classes in one notice."""
 
 
 class Notice(Struct, frozen=True):
@@ -102,7 +105,7 @@ class Status:
         tally = Tally()
         for slot in self._history.steady_slots():
             if _ended_turns(tally) < _RECENT_TURNS:
-                tally.add(slot)
+                tally.add(Tally(totals=slot.totals, failures=slot.failures))
         failed, left, ended = sum(tally.failures.values()), tally.totals["abandoned_turns"], _ended_turns(tally)
         if failed > _FAILING_SHARE * ended:
             cause = max(tally.failures, key=tally.failures.__getitem__)
@@ -134,13 +137,19 @@ class Status:
             yield Notice("Overloaded", detail + wait)
         waits_s = self._metrics.waits_s(loop.tracker.held, now)
         late = [
-            f"a turn of `{each.name}` has waited {wait_s:.0f} s, against a target of {target_s:g} s"
+            (
+                wait_s - target_s,
+                f"a turn of `{each.name}` has waited {wait_s:.0f} s, against a target of {target_s:g} s",
+            )
             for each in classes
             if not each.is_batch
             and (wait_s := max(waits_s.get(each.name, [0]))) > (target_s := loop.policy.settings.target_s(each))
         ]
         if late:
-            yield Notice("Waits are over target", f"For its first token, {'; '.join(late)}.")
+            named = "; ".join(text for _, text in heapq.nlargest(MOST_NAMED, late))
+            more = len(late[MOST_NAMED:])
+            others = f" Turns of {more:,} more {'class' if more == 1 else 'classes'} are late too." * bool(more)
+            yield Notice("Waits are over target", f"For its first token, {named}.{others}")
 
 
 def _ended_turns(tally: Tally) -> float:

@@ -18,7 +18,7 @@ from aginfer.scheduler.programs import TrafficClass
 from aginfer.status.history import SPANS_S
 from aginfer.status.metrics import Metrics
 from aginfer.status.page.estimates import Estimates, estimate
-from aginfer.status.page.figures import Figures
+from aginfer.status.page.figures import Figures, detailed_span_s, summed
 from aginfer.status.page.notices import Status
 from aginfer.status.page.programs import PAGE_ROWS, TIMELINE_S, Filter, rows, take_census
 from aginfer.status.page.steps import Advice
@@ -61,34 +61,37 @@ class Feed:
         """It yields to the event loop between its parts, so that no stream waits for the whole."""
         loop, metrics = self._loop, self._metrics
         census = await take_census(loop.tracker.programs.values(), query, clock())
+        recent = await summed(metrics.history.steady_slots())
         await asyncio.sleep(0)
-        estimates = estimate(loop, metrics, self._classes(), clock())
+        estimates = estimate(loop, metrics, recent, self._classes(), clock())
         known = estimates if isinstance(estimates, Estimates) else None
         reading: dict[str, object] = {"estimates": known, "estimates_unknown": None if known else estimates}
         await asyncio.sleep(0)
-        advice = Advice(loop, metrics, self._classes(), known, clock())
+        advice = Advice(loop, metrics, recent, self._classes(), known, clock())
         reading |= {"status": self._status.notices(self._classes(), clock()), "next_steps": advice.steps(census)}
         await asyncio.sleep(0)
         page = min(query.page, census.pages - 1)
         listing = {"counts": census.counts, "page": page, "page_rows": PAGE_ROWS, "timeline_s": TIMELINE_S}
         reading["programs"] = listing | {"rows": rows(census.page(page), loop, advice.blames_template(census), clock())}
         await asyncio.sleep(0)
-        return reading | self._figures(query.span_s, clock())
+        return reading | await self._figures(query.span_s, clock)
 
-    def _figures(self, span_s: int, now: float) -> dict[str, object]:
-        loop, figures = self._loop, Figures(self._loop, self._metrics, span_s)
+    async def _figures(self, span_s: int, clock: Callable[[], float]) -> dict[str, object]:
+        loop, history = self._loop, self._metrics.history
+        slots = list(history.slots[span_s := detailed_span_s(history, span_s)])
+        figures = Figures(loop, self._metrics, span_s, slots, await summed(slots))
         return {
             "mode": loop.mode,
             "support": loop.support if loop.last_view else None,
             "is_current": loop.view is not None,
-            "age_s": self._metrics.history.age_s,
+            "age_s": history.age_s,
             "covered_s": figures.seconds,
             "load": figures.load(),
             "throughput": figures.throughput(),
             "rebuilds": figures.rebuilds(),
             "wear": figures.wear(),
-            "classes": figures.classes(self._classes(), now),
             "tiers": figures.tiers(),
+            "classes": await figures.classes(self._classes(), clock()),
         }
 
 

@@ -8,7 +8,7 @@ from aginfer.protocol import CODEC_BITS, codec_gain
 from aginfer.scheduler.loop import ControlLoop
 from aginfer.scheduler.programs import Program, TrafficClass
 from aginfer.scheduler.view import EngineView
-from aginfer.status.history import CAUSES, SPANS_S, Cause, Tally
+from aginfer.status.history import CAUSES, Cause, Tally, Waits
 from aginfer.status.memory import usage_by_tier
 from aginfer.status.metrics import Metrics
 from aginfer.status.page.estimates import Estimates
@@ -19,10 +19,10 @@ from aginfer.status.page.figures import (
     rebuild_share,
     wear_limit_bytes_per_day,
 )
-from aginfer.status.page.notices import Notice, counted
+from aginfer.status.page.notices import MOST_NAMED, Notice, counted
 from aginfer.status.page.programs import Census, readable_name
 
-_Limit = Literal["memory", "gpu", "engine", "disk", "cap", "share"]
+_Limit = Literal["memory", "gpu", "engine", "disk", "cap", "share", "keys"]
 _LIMITS: dict[Cause, _Limit] = {
     "no_room": "memory",
     "swap_budget": "memory",
@@ -41,7 +41,6 @@ _HEAVY_WEAR_BYTES_PER_DAY = 2e12
 """What a 2 TB drive takes, if it is rated for one write a day."""
 _WEAR_SAMPLE_S = 240
 """A shorter burst says little about a day."""
-_MOST_NAMED = 3
 
 _BY_LIMIT: dict[_Limit, tuple[str, str]] = {
     "gpu": ("Add a replica, or run fewer agents", "wait for the GPU itself. A larger cache would help little."),
@@ -55,6 +54,7 @@ _BY_LIMIT: dict[_Limit, tuple[str, str]] = {
         "Raise the class's `weight`, or add a replica",
         "are late because their misses are spaced out, to leave GPU time for other classes and keys.",
     ),
+    "keys": ("Add a replica", "are late because several keys compete, and the misses of each are spaced out."),
 }
 
 
@@ -65,14 +65,16 @@ class Advice:
         self,
         loop: ControlLoop,
         metrics: Metrics,
+        recent: Tally,
         classes: Iterable[TrafficClass],
         estimates: Estimates | None,
         now: float,
     ) -> None:
+        """`recent` is the sum of the history's steady slots."""
         self._loop = loop
-        self._unknown = metrics.reuse.unknown(Tally.of(metrics.history.slots[SPANS_S[0]]).totals)
+        self._unknown = metrics.reuse.unknown(recent.totals)
         self._steady_s = metrics.history.steady_s
-        self._recent = Tally.of(metrics.history.steady_slots())
+        self._recent = recent
         self._waits_s = metrics.waits_s(loop.tracker.held, now)
         self._estimates = estimates
         self._limits: dict[_Limit, list[str]] = defaultdict(list)
@@ -89,10 +91,14 @@ class Advice:
                 waited_s["gpu" if is_over and cause == "in_engine" else _LIMITS[cause]] += seconds
         limit = max(waited_s, key=waited_s.__getitem__, default=None)
         # A class's own cap or share is as the operator wanted it, for as long as the class is on time.
-        return limit if self._is_late(traffic_class) or (is_over and limit not in ("cap", "share")) else None
+        if not (self._is_late(traffic_class) or (is_over and limit not in ("cap", "share"))):
+            return None
+        # A weight counts only against another class.
+        return "keys" if limit == "share" and len(self._recent.waits) == 1 else limit
 
     def _is_late(self, traffic_class: TrafficClass) -> bool:
-        waits, target_s = self._recent.waits[traffic_class.name], self._loop.policy.settings.target_s(traffic_class)
+        waits = self._recent.waits.get(traffic_class.name, Waits())
+        target_s = self._loop.policy.settings.target_s(traffic_class)
         is_late_now = max(self._waits_s.get(traffic_class.name, [0.0])) > target_s
         # Until a target has passed since an outage, every late turn has waited through that.
         return (is_late_now or waits.late_turns > _COSTLY_SHARE * waits.turns) and self._steady_s > target_s
@@ -203,11 +209,12 @@ def _some(programs: list[Program]) -> str:
 
 
 def _listed(class_names: list[str]) -> str:
-    *names, last = (f"`{name}`" for name in class_names[:_MOST_NAMED])
-    if more := len(class_names[_MOST_NAMED:]):
+    *names, last = (f"`{name}`" for name in class_names[:MOST_NAMED])
+    if more := len(class_names[MOST_NAMED:]):
         names, last = [*names, last], f"{more:,} more"
     return f"the classes {', '.join(names)} and {last}" if names else f"the class {last}"
 
 
 def _sized(size_bytes: float) -> str:
-    return f"{size_bytes / 1e12:,.1f} TB" if size_bytes >= 1e12 else f"{size_bytes / 1e9:.3g} GB"
+    size_gb = size_bytes / 1e9
+    return f"{size_gb / 1000:,.1f} TB" if round(size_gb) >= 1000 else f"{size_gb:.3g} GB"

@@ -69,7 +69,7 @@ async function poll() {
   main.classList.toggle("stale", status !== 200);
   if (status === 200) show(body);
   else showStatus([UNANSWERED]);
-  if (status === 200) showTurns(found ? found.body?.turns ?? [] : null);
+  if (status === 200) showTurns(found);
 }
 
 function choose(changes) {

@@ -5,6 +5,7 @@ import { CAUSES, TIERS, compact, decoded, duration, sentence } from "./format.js
 export const MOST_TURNS = 20;
 const LEAST_S = 0.005;
 const NONE = "No recent turn has this request id or program. It must match in full.";
+const FAILED = "The daemon did not answer this search. This page keeps trying.";
 
 const joined = (separator, ...parts) => parts.filter(Boolean).join(separator);
 const told = (value, describe) => value !== null && describe(value);
@@ -37,14 +38,15 @@ function tokens({ prompt_tokens, output_tokens, cached_tokens, tier_tokens, reco
   ];
 }
 
-// With no list, nothing was searched for.
-export function showTurns(turns) {
-  byId("found").hidden = !turns;
+// With no reply, nothing was searched for. One with no list has failed.
+export function showTurns(reply) {
+  const turns = reply?.body?.turns;
+  byId("found").hidden = !reply;
   writeList(byId("turns"), "record", turns ?? [], (turn) => turn.id, (row, turn) => {
     row.className = turn.outcome;
     [request, outcome, wait, tokens].forEach((describe, column) => {
       describe(turn).forEach((text, line) => write(row.cells[column].children[line], text));
     });
   });
-  write(byId("no-turns"), turns?.length === 0 ? NONE : "");
+  write(byId("no-turns"), !turns ? FAILED : turns.length ? "" : NONE);
 }
