@@ -2,7 +2,7 @@ import pytest
 
 from aginfer.scheduler.gate import Budget
 from aginfer.scheduler.programs import Outcome, Terms, TrafficClass
-from aginfer.status.programs import describe
+from aginfer.status.programs import note_on
 from policy_world import DRAM, HBM, World
 
 
@@ -286,7 +286,7 @@ def test_the_engine_is_believed_when_it_keeps_finding_little(full, reported, is_
     full.entered.clear()
     full.send("a", 5100)
     assert full.entered == [("a", "warm")] * is_warm
-    note = describe(full.tracker.programs["a"], full.loop, full.clock.now)["note"]
+    note = note_on(full.tracker.programs["a"])
     assert note is None if is_warm else "finds 10% of them cached" in note
 
 

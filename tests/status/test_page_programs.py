@@ -9,6 +9,7 @@ from aginfer.proxy.naming import canonical_id
 from aginfer.scheduler.programs import Terms, TrafficClass, Trail
 from aginfer.status.page.programs import PAGE_ROWS, readable_name, take_census
 from aginfer.status.page.routes import Query
+from aginfer.status.programs import listing
 from page_world import PageWorld
 
 
@@ -101,6 +102,21 @@ def test_other_tasks_run_during_a_census_and_may_end_programs(world):
 
     asyncio.run(end_programs_meanwhile())
     assert 10_000 - len(world.tracker.programs) > 20
+
+
+def test_turns_that_arrive_during_a_listing_are_listed_with_their_reason(world):
+    names = [f"agent-{number}" for number in range(10_000)]
+    world.tracker.reconcile(dict.fromkeys(names, 96), now=0)
+
+    async def send_turns_meanwhile():
+        listed = asyncio.create_task(listing(world.loop, world.clock.time))
+        while not listed.done():
+            await asyncio.sleep(0)
+            world.arrive(names.pop(), 5000)
+        return listed.result()
+
+    rows = asyncio.run(send_turns_meanwhile())
+    assert len(rows) == 10_000 and all(row["held_for"] for row in rows[-20:]) and rows[0]["held_for"] is None
 
 
 def test_a_row_says_what_is_known_of_a_program(world):

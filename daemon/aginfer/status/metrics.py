@@ -1,6 +1,5 @@
 """/metrics: what is counted as it happens, and what is read at each scrape. No label holds a client's text."""
 
-import asyncio
 import collections
 import copy
 import time
@@ -33,6 +32,7 @@ from aginfer.status.health import measured_load, unknown_figures
 from aginfer.status.history import History, Total, Waits
 from aginfer.status.memory import engine_output_tokens, hits_by_rank
 from aginfer.status.reuse import Reuse
+from aginfer.status.slices import sliced
 
 _SLICE_SAMPLES = 500
 _LATENCY_BUCKETS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5)
@@ -112,16 +112,17 @@ class Metrics:
 
     async def exposition(self) -> bytes:
         """Each class has about 80 series, so the relay gets its turn after every few hundred."""
-        parts, samples, latest = [], 0, ""
-        for family in self.registry.collect():
-            for start in range(0, len(family.samples) or 1, _SLICE_SAMPLES):
-                text = generate_latest(piece := _Slice(family, start))
-                # The first two lines describe the family, and may come only once.
-                parts.append(text.split(b"\n", 2)[2] if family.name == latest else text)
-                samples, latest = samples + len(piece.family.samples), family.name
-                if samples >= _SLICE_SAMPLES:
-                    samples = 0
-                    await asyncio.sleep(0)
+        pieces = (
+            _Slice(family, start)
+            for family in self.registry.collect()
+            for start in range(0, len(family.samples) or 1, _SLICE_SAMPLES)
+        )
+        parts, latest = [], ""
+        async for piece in sliced(pieces, _SLICE_SAMPLES, lambda piece: len(piece.family.samples)):
+            text = generate_latest(piece)
+            # The first two lines describe the family, and may come only once.
+            parts.append(text.split(b"\n", 2)[2] if piece.family.name == latest else text)
+            latest = piece.family.name
         return b"".join(parts)
 
     def waits_s(self, held: Iterable[Turn], now: float) -> dict[str, list[float]]:

@@ -2,15 +2,20 @@
 
 import heapq
 from collections import Counter
+from collections.abc import Callable
 
 from aginfer.protocol import Tier
+from aginfer.scheduler.gate import Obstacle
 from aginfer.scheduler.loop import ControlLoop
-from aginfer.scheduler.programs import Program
+from aginfer.scheduler.programs import Program, Turn
 from aginfer.scheduler.view import EngineView
 from aginfer.status.health import level_fields, unknown_figures
 from aginfer.status.memory import hits_by_rank, places, usage_by_tier
 from aginfer.status.reuse import Reuse, recomputed_share
+from aginfer.status.slices import sliced
 
+SLICE_PROGRAMS = 400
+"""Programs that are looked at before the event loop gets a turn."""
 _MAX_PROGRAMS = 60
 
 
@@ -67,7 +72,13 @@ def _tiers(view: EngineView, hits: list[dict[Tier, float]]) -> dict[Tier, dict[s
     }
 
 
-def describe(program: Program, loop: ControlLoop, now: float) -> dict[str, object]:
+async def listing(loop: ControlLoop, clock: Callable[[], float]) -> list[dict[str, object]]:
+    programs, obstacles = list(loop.tracker.programs.values()), loop.policy.obstacles()
+    return [_describe(each, loop, obstacles, clock()) async for each in sliced(programs, SLICE_PROGRAMS)]
+
+
+def _describe(program: Program, loop: ControlLoop, obstacles: dict[Turn, Obstacle], now: float) -> dict[str, object]:
+    """`obstacles` lacks the turns that have arrived since the listing began."""
     view, held = loop.view, program.first_held
     return {
         "id": program.id,
@@ -81,7 +92,7 @@ def describe(program: Program, loop: ControlLoop, now: float) -> dict[str, objec
         "cached_tokens": view.cached_tokens(program.main) if view else None,
         "idle_s": None if program.turns else round(now - program.idle_since, 3),
         "held_s": held and round(now - held.arrived_at, 3),
-        "held_for": held and loop.policy.obstacle(held),
+        "held_for": held and (obstacles.get(held) or loop.policy.obstacle(held)),
         "note": note_on(program),
     }
 

@@ -26,12 +26,12 @@ from aginfer.scheduler.programs import TrafficClass
 from aginfer.settings import Mode
 from aginfer.status.health import Health
 from aginfer.status.metrics import Metrics
-from aginfer.status.programs import describe, overview
+from aginfer.status.programs import listing, overview
 from aginfer.status.sizing import sizing
 
 log = structlog.get_logger()
 Handler = Callable[[Request], Awaitable[Response]]
-_Action = Callable[[Request, Any], Response]
+_Action = Callable[[Request, Any], Awaitable[Response]]
 T = TypeVar("T")
 
 _MAX_BODY_BYTES = 1 << 20
@@ -130,44 +130,43 @@ class ControlRoutes:
     async def _act(self, kind: type, action: _Action, request: Request) -> Response:
         if request.query_params:
             raise HTTPException(400, "this route takes no query. Fields go in a JSON body")
-        return action(request, await self._decode(request, kind))
+        return await action(request, await self._decode(request, kind))
 
-    def _state(self, *_: object) -> Response:
+    async def _state(self, *_: object) -> Response:
         if self._reader.last_body is None:
             raise HTTPException(503, "the engine has not answered yet")
         return Response(self._reader.last_body, media_type="application/json")
 
-    def _sizing(self, *_: object) -> Response:
+    async def _sizing(self, *_: object) -> Response:
         if (view := self._loop.view) is None:
             raise HTTPException(503, "the engine is not answering")
         return json_response(sizing(self._loop, view.state, self._classes()))
 
-    def _thresholds(self, *_: object) -> Response:
+    async def _thresholds(self, *_: object) -> Response:
         return json_response(self._loop.policy.settings.thresholds)
 
-    def _put_thresholds(self, _: Request, fields: _ThresholdFields) -> Response:
+    async def _put_thresholds(self, _: Request, fields: _ThresholdFields) -> Response:
         values = msgspec.structs.asdict(fields)
         self._driver.set_thresholds(Thresholds(**values))
         log.info("thresholds_replaced", **values)
-        return self._thresholds()
+        return await self._thresholds()
 
-    def _mode(self, *_: object) -> Response:
+    async def _mode(self, *_: object) -> Response:
         return json_response(_ModeFields(self._loop.mode))
 
-    def _put_mode(self, _: Request, fields: _ModeFields) -> Response:
+    async def _put_mode(self, _: Request, fields: _ModeFields) -> Response:
         self._loop.mode = fields.mode
         self._loop.wake()
         log.info("mode_changed", mode=fields.mode)
-        return self._mode()
+        return await self._mode()
 
-    def _overview(self, *_: object) -> Response:
+    async def _overview(self, *_: object) -> Response:
         return json_response(overview(self._loop, self._metrics.reuse, time.monotonic()))
 
-    def _programs(self, *_: object) -> Response:
-        now = time.monotonic()
-        return json_response({"programs": [describe(p, self._loop, now) for p in self._loop.tracker.programs.values()]})
+    async def _programs(self, *_: object) -> Response:
+        return json_response({"programs": await listing(self._loop, time.monotonic)})
 
-    def _end_program(self, request: Request, _: _Fields) -> Response:
+    async def _end_program(self, request: Request, _: _Fields) -> Response:
         # The decoded path has lost any bytes that are not UTF-8. The id in it is an encoded name, or a plain one.
         given = unquote_to_bytes(request.scope["raw_path"]).partition(b"/programs/")[2]
         program_id = canonical_id(unquote_to_bytes(given))
@@ -175,7 +174,7 @@ class ControlRoutes:
             raise HTTPException(404, "no such program")
         return json_response({"ended": program_id})
 
-    def _abort_held(self, _: Request, fields: _AbortFields) -> Response:
+    async def _abort_held(self, _: Request, fields: _AbortFields) -> Response:
         if (name := fields.class_name) is msgspec.UNSET:
             return json_response({"aborted": self._loop.dismiss_held("aborted")})
         aborted = self._loop.dismiss_held("aborted", lambda turn: turn.terms.traffic_class.name == name)

@@ -1,6 +1,5 @@
 """The page's figures over one span of the history, each with a series that has a point for every slot."""
 
-import asyncio
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -15,6 +14,7 @@ from aginfer.status.history import CAUSES, RATE_S, SLOTS, SPANS_S, Cause, Histor
 from aginfer.status.memory import hits_by_rank, is_allowance_spent, layers_by_tier, usage_by_tier
 from aginfer.status.metrics import Metrics
 from aginfer.status.reuse import recomputed_share
+from aginfer.status.slices import sliced
 
 DAY_S = 86_400
 _BINDING_SHARE = 0.1
@@ -26,12 +26,9 @@ _Figure = dict[str, object]
 
 async def summed(slots: Sequence[Tally]) -> Tally:
     """There may be a thousand classes in every slot, so the work is done in slices."""
-    whole, figures = Tally(), 0
-    for slot in slots:
+    whole = Tally()
+    async for slot in sliced(slots, _SLICE, lambda slot: len(slot.waits)):
         whole.add(slot)
-        if (figures := figures + len(slot.waits)) >= _SLICE:
-            figures = 0
-            await asyncio.sleep(0)
     return whole
 
 
@@ -135,12 +132,10 @@ class Figures:
     async def classes(self, classes: Iterable[TrafficClass], now: float) -> list[_Figure]:
         held = Counter(turn.terms.traffic_class.name for turn in self._loop.tracker.held)
         waits_s = self._metrics.waits_s(self._loop.tracker.held, now)
-        rows = []
-        for count, each in enumerate(list(classes), start=1):
-            rows.append(self._class(each, held[each.name], waits_s.get(each.name, [])))
-            if count % (_SLICE // SLOTS) == 0:
-                await asyncio.sleep(0)
-        return rows
+        return [
+            self._class(each, held[each.name], waits_s.get(each.name, []))
+            async for each in sliced(list(classes), _SLICE // SLOTS)
+        ]
 
     def _class(self, traffic_class: TrafficClass, held: int, waits_s: list[float]) -> _Figure:
         name, target_s = traffic_class.name, self._loop.policy.settings.target_s(traffic_class)

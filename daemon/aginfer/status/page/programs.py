@@ -3,7 +3,6 @@
 There may be tens of thousands, so the work is done in slices.
 """
 
-import asyncio
 import math
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,12 +17,11 @@ from aginfer.scheduler.gate import Obstacle
 from aginfer.scheduler.loop import ControlLoop
 from aginfer.scheduler.programs import Program, Turn
 from aginfer.status.memory import places
-from aginfer.status.programs import note_on
+from aginfer.status.programs import SLICE_PROGRAMS, note_on
 from aginfer.status.sampler import causes
+from aginfer.status.slices import sliced
 
 PAGE_ROWS = 25
-_SLICE = 400
-"""Programs that are looked at before the event loop gets a turn."""
 _QUIET_AFTER_S = 300
 _HABIT_REWRITES = 2
 """One rewrite is a compaction."""
@@ -70,9 +68,7 @@ class Filter(Struct, kw_only=True):
 
 async def take_census(programs: Iterable[Program], chosen: Filter, now: float) -> Census:
     census, wanted = Census(), _folded(chosen.search.strip())
-    for index, program in enumerate(list(programs), start=1):
-        if index % _SLICE == 0:
-            await asyncio.sleep(0)
+    async for program in sliced(list(programs), SLICE_PROGRAMS):
         is_active = bool(program.turns) or now - program.idle_since < _QUIET_AFTER_S
         is_unreused = program.main.reuse < 1
         census.active_programs += is_active
