@@ -154,7 +154,7 @@ def test_a_coded_pool_can_be_registered_on_any_size_of_page(monkeypatch, huge_pa
     runtime = SimpleNamespace(cudaHostRegister=lambda _start, size, _flags: registered.append(size) or 0)
     monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
     monkeypatch.setattr(common, "tensor_uses_hugepage", lambda _: bool(huge_page_bytes))
-    monkeypatch.setattr(common, "hugepage_size_requested", lambda: huge_page_bytes)
+    monkeypatch.setenv("SGLANG_HUGEPAGE_SIZE", {0: "", 2 << 20: "2MB", 1 << 30: "1GB"}[huge_page_bytes])
     allocator = SimpleNamespace(allocate=lambda dims, dtype, device: torch.empty(dims, dtype=dtype))
     layout = Layout(6, 64, 28, (Plane(4, 128, True), Plane(4, 128, False)), 2)
     place = {"device": "cpu", "_transfer_device": torch.device("cuda"), "pin_memory": True, "allocator": allocator}

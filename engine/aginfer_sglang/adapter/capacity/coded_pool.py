@@ -12,6 +12,7 @@ from sglang.srt.mem_cache.pool_host.base import HostKVCache
 from typing_extensions import override
 
 from aginfer.protocol import CODEC_BITS
+from aginfer_sglang.adapter.capacity.pins import huge_page_bytes
 from aginfer_sglang.adapter.capacity.slots import on_cpu, remembering
 from aginfer_sglang.codec.kernels.exact import ExactKernels
 from aginfer_sglang.codec.kernels.lossy import LossyKernels
@@ -92,7 +93,6 @@ class CodedHostPool(HostKVCache):
 
     @override
     def init_kv_buffer(self) -> Any:
-        is_on_huge_pages = hasattr(common, "hugepage_size_requested") and common.hugepage_size_requested()
         return common.ALLOC_MEMORY_FUNCS[self._transfer_device.type](
             (self.page_num, self.coding.page_bytes),
             dtype=torch.uint8,
@@ -100,7 +100,7 @@ class CodedHostPool(HostKVCache):
             pin_memory=self.pin_memory,
             allocator=self.allocator,
             # Pieces would have to end at both a page and a huge page, and the two sizes may have no small multiple.
-            registration_granularity_bytes=None if is_on_huge_pages else self.coding.page_bytes,
+            registration_granularity_bytes=None if huge_page_bytes() else self.coding.page_bytes,
         )
 
     @override

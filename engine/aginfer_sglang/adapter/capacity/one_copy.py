@@ -7,7 +7,7 @@ import contextlib
 import gc
 import logging
 import math
-import os
+import mmap
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,12 +20,11 @@ from sglang.srt.runtime_context import get_memory, get_parallel
 from aginfer import levels
 from aginfer_sglang.adapter import announce
 from aginfer_sglang.adapter.capacity import replication, transfers
+from aginfer_sglang.adapter.capacity.pins import Pins, huge_page_bytes
 from aginfer_sglang.adapter.capacity.shared import Shared
 from aginfer_sglang.adapter.wrap import Hook, around, around_while
 from aginfer_sglang.host.memory import Sharers, Unshareable
 from aginfer_sglang.host.order import CopyOrder
-
-_HUGE_PAGE_BYTES = {"2MB": 1 << 21, "1GB": 1 << 30}
 
 _log = logging.getLogger(__name__)
 
@@ -122,21 +121,20 @@ def _larger_by(gain: float) -> Iterator[None]:
 @contextlib.contextmanager
 def sharing(ranks: Sharers, device: torch.device, replicated: replication.Replication) -> Iterator[None]:
     """The host pools that are built inside are shared, but for recurrent states."""
-    registry, pins = common.ALLOC_MEMORY_FUNCS, _Pins(device)
+    registry, pins = common.ALLOC_MEMORY_FUNCS, Pins(device)
     allocate_privately = registry[device.type]
-    shared_allocators: list[Any] = []
-    """Each pool has an allocator of its own, which tells whose memory is whose."""
+    cut_pages: dict[Any, list[int]] = {}
+    """The pages at which registered pieces begin, for each shared pool. A pool is known by its allocator."""
 
     def allocate(dims: tuple[int, ...], dtype: torch.dtype, *_: Any, allocator: Any, **options: Any) -> torch.Tensor:
-        huge_page_bytes = _HUGE_PAGE_BYTES.get(os.environ.get("SGLANG_HUGEPAGE_SIZE", "").strip().upper(), 0)
-        size_bytes, unit_bytes = math.prod(dims) * dtype.itemsize, options.get("registration_granularity_bytes")
-        memory = ranks.map(size_bytes, huge_page_bytes)
-        unit_bytes = unit_bytes and math.lcm(unit_bytes, huge_page_bytes or 1)
+        size_bytes, page_bytes = math.prod(dims) * dtype.itemsize, options.get("registration_granularity_bytes")
+        memory = ranks.map(size_bytes, huge_page_bytes())
+        unit_bytes = page_bytes and math.lcm(page_bytes, huge_page_bytes() or mmap.PAGESIZE)
         ranks.agree("register shared memory with its GPU", lambda: pins.add(memory, unit_bytes))
         buffer = memory[:size_bytes].view(dtype).view(dims)
         # SGLang notes on a tensor what it must unregister at exit.
         vars(buffer).update(vars(memory))
-        shared_allocators.append(allocator)
+        cut_pages.setdefault(allocator, []).extend(cut // (page_bytes or 1) for cut in pins.cuts(memory))
         return buffer
 
     def build_states(build: Hook, *args: Any, **kwargs: Any) -> Any:
@@ -147,12 +145,14 @@ def sharing(ranks: Sharers, device: torch.device, replicated: replication.Replic
         return pool
 
     def build_entry(build: Hook, *, host_pool: Any, name: Any, **given: Any) -> Any:
-        if host_pool.allocator in shared_allocators:
+        if host_pool.allocator in cut_pages:
             if not replicated.covers(host_pool):
                 raise Unshareable(f"a {type(host_pool).__name__} may differ between ranks")
             host_pool.aginfer_sharers, host_pool.aginfer_shared = ranks.ranks, Shared(str(name), order)
             if not order.is_writer:
                 transfers.refuse_writes(host_pool)
+            elif pages := cut_pages[host_pool.allocator]:
+                transfers.split_writes(host_pool, pages)
         transfers.reuse_slots_in_order(host_pool)
         return build(host_pool=host_pool, name=name, **given)
 
@@ -173,36 +173,3 @@ def sharing(ranks: Sharers, device: torch.device, replicated: replication.Replic
         raise
     finally:
         registry[device.type] = allocate_privately
-
-
-class _Pins:
-    """The shared memory that is registered with this rank's GPU, if it has one."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._has_gpu = device.type == "cuda"
-        self._buffers: list[torch.Tensor] = []
-        self._spare_bytes = torch.cuda.mem_get_info()[0] // 4 if self._has_gpu else 0
-        """The rest of what is free is left to the forward pass."""
-
-    def add(self, memory: torch.Tensor, unit_bytes: int | None = None) -> None:
-        """A GPU may keep tables of what it has mapped in its own memory, and each now maps all of the host's pool."""
-        if not self._has_gpu:
-            return
-        free_bytes = torch.cuda.mem_get_info()[0]
-        try:
-            common._cuda_host_register(memory, unit_bytes)
-        except RuntimeError:
-            # CUDA keeps the error until a launch reports it, which would be one of those that build private pools.
-            with contextlib.suppress(RuntimeError):
-                torch.ones(1, device="cuda")
-            raise
-        self._buffers.append(memory)
-        if (taken_bytes := free_bytes - torch.cuda.mem_get_info()[0]) > 0:
-            _log.info("aginfer: mapping %.1f GB of DRAM took %.2f GB of HBM", len(memory) / 1e9, taken_bytes / 1e9)
-        self._spare_bytes -= taken_bytes
-        if self._spare_bytes < 0:
-            raise MemoryError("that takes over a quarter of the GPU's free memory. Lower --mem-fraction-static")
-
-    def remove_all(self) -> None:
-        while self._buffers:
-            common._cuda_host_unregister(self._buffers.pop())

@@ -24,6 +24,21 @@ def refuse_writes(host_pool: Any) -> None:
         raise RuntimeError("aginfer: a second rank was about to write to the shared host tier: pass --no-one-copy")
 
 
+def split_writes(host_pool: Any, cut_pages: list[int]) -> None:
+    """SGLang writes a run of pages with one copy, which CUDA refuses if it spans two registered pieces.
+
+    A pool may keep all of its keys and then all of its values, so its memory may go through its pages twice.
+    """
+    cut_slots = torch.tensor(cut_pages) * host_pool.page_size % host_pool.size
+
+    @around(host_pool, "backup_from_device_all_layer")
+    def _(write: Hook, device_pool: Any, host_indices: Any, device_indices: Any, io_backend: str) -> None:
+        # Slots that are on the GPU are for a kernel, which may write anywhere.
+        starts = (torch.isin(host_indices[1:], cut_slots).nonzero()[:, 0] + 1).tolist() if host_indices.is_cpu else []
+        for there, here in zip(host_indices.tensor_split(starts), device_indices.tensor_split(starts), strict=True):
+            write(device_pool, there, here, io_backend)
+
+
 def reuse_slots_in_order(host_pool: Any) -> None:
     """Ranks free the same slots, but a tree need not free them in the same order. So they are sorted for reuse."""
 

@@ -39,9 +39,11 @@ ONE_COPY = {
         ranks_per_host
     """,
     f"{_CACHE}.pool_host.base:HostKVCache": """
-        _merge_release_slots allocator backup_from_device_all_layer destroy page_size release_slots
+        _merge_release_slots allocator backup_from_device_all_layer destroy page_size release_slots size
     """,
     f"{_CACHE}.pool_host.common:alloc_with_host_register": "allocator dims dtype registration_granularity_bytes",
-    f"{_CACHE}.pool_host.common": "ALLOC_MEMORY_FUNCS _cuda_host_register _cuda_host_unregister",
+    f"{_CACHE}.pool_host.common": """
+        ALLOC_MEMORY_FUNCS _CUDA_HOST_REGISTERED_RANGES_ATTR _cuda_host_register _cuda_host_unregister
+    """,
     f"{_CACHE}.pool_host.group:HostPoolGroup": "entries",
 }
