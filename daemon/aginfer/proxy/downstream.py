@@ -138,11 +138,15 @@ class Downstream:
         return b"\n\n"
 
     def _responses_keep_alive(self) -> bytes:
-        """LangChain times the events of OpenAI's Python SDK, whose stream helper needs `response.created` first."""
-        is_python_sdk = self._request.headers.get("user-agent", "").startswith(_OPENAI_IN_PYTHON)
-        if _is_codex(self._request) or (is_python_sdk and self.is_announced):
+        """LangChain times the events of OpenAI's Python SDK, whose stream helper needs `response.created` first.
+
+        The gateway drops whatever names a client, so a nameless one may be that SDK.
+        """
+        agent = self._request.headers.get("user-agent")
+        wants_events = agent is None or agent.startswith(_OPENAI_IN_PYTHON)
+        if _is_codex(self._request) or (wants_events and self.is_announced):
             return named_event("keepalive", sequence_number=0)
-        if not (is_python_sdk and self.response_id):
+        if not (wants_events and self.response_id):
             return b": keep-alive\n\n"
         self.is_announced = True
         response = {"id": self.response_id, "object": "response", "created_at": int(time.time()), "output": []}
