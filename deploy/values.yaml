@@ -15,7 +15,7 @@ secret:
   # Its `engine-api-key` locks the engines. Clients then need that key, or one that `classes` lists.
   hasEngineApiKey: false
 
-# The text of the classes file: --set-file classes=FILE. A change reaches running pods, and restarts none.
+# The text of the classes file: --set-file classes=FILE. A change reaches running replicas, and restarts none.
 classes: |
   [[class]]
   name = "default"

@@ -1,6 +1,9 @@
 {{- if .Values.gateway.enabled }}
 {{- $name := printf "%s-gateway" (include "aginfer.name" .) -}}
 {{- $gateway := .Values.gateway -}}
+{{- $classes := .Values.classes | trimPrefix "\ufeff" | fromToml -}}
+{{- $hasTenants := $classes.key_header -}}
+{{- range $classes.class }}{{ $hasTenants = or $hasTenants .keys }}{{ end -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -62,11 +65,11 @@ spec:
       containers:
         - name: gateway
           image: {{ include "aginfer.image" (list . "gateway") }}
-          # The clients' port also has the routes that add and remove replicas. With no token, nobody knows their key.
+          # A token opens the routes that add and remove replicas.
           command:
             - sh
             - -c
-            - exec launch --control-plane-api-keys "aginfer:aginfer:admin:${AGINFER_TOKEN:-$(cat /proc/sys/kernel/random/uuid)}" "$@"
+            - exec launch ${AGINFER_TOKEN:+"--control-plane-api-keys=aginfer:aginfer:admin:$AGINFER_TOKEN"} "$@"
             - launch
           args:
             - --host=0.0.0.0
@@ -79,6 +82,11 @@ spec:
             - --selector=app.kubernetes.io/name={{ include "aginfer.name" . }}
             - --health-check-endpoint={{ include "aginfer.readyPath" . }}
             - --shutdown-grace-period-secs={{ int .Values.daemon.drainSeconds }}
+            {{- if $hasTenants }}
+            # Placing by prompts would let one tenant test a guess at another's.
+            - --policy=least_load
+            - --least-load-kv-pressure-weight=100
+            {{- end }}
             {{- range $gateway.flags }}
             - {{ quote . }}
             {{- end }}

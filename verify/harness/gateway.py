@@ -9,9 +9,11 @@ import httpx
 from harness.clients import Client
 from harness.processes import Process, free_port
 from harness.stages import until
+from harness.tenants import bearer
 
 SMG = Path(sys.executable).with_name("smg")
 _LAUNCH = Path(__file__).parents[2] / "deploy/gateway/launch"
+_ADMIN_KEY = "sk-admin"
 
 
 def pinning_headers():
@@ -26,26 +28,44 @@ class GatewayClient(Client):
         """By the URL of each replica that it sends requests to."""
         return {load["worker"]: load["utilization"] for load in (await self.call("GET", "/loads"))["loads"]}
 
+    async def is_ready(self):
+        with contextlib.suppress(httpx.TransportError):
+            return (await self.get("/readiness")).is_success
+        return False
+
     async def has_replicas(self, count):
         assert self.process.alive, "the gateway has exited"
         with contextlib.suppress(httpx.TransportError):
-            return sum(worker["is_healthy"] for worker in (await self.call("GET", "/workers"))["workers"]) == count
+            return sum(worker["is_healthy"] for worker in await self._workers()) == count
         return False
 
     async def add(self, url):
-        await self.call("POST", "/workers", {"url": url})
+        await self._as_admin("POST", "/workers", json={"url": url})
 
     async def remove(self, url):
-        (worker,) = (each for each in (await self.call("GET", "/workers"))["workers"] if each["url"] == url)
-        await self.call("DELETE", f"/workers/{worker['id']}")
+        (worker,) = (each for each in await self._workers() if each["url"] == url)
+        await self._as_admin("DELETE", f"/workers/{worker['id']}")
+
+    async def _workers(self):
+        return (await self._as_admin("GET", "/workers"))["workers"]
+
+    async def _as_admin(self, method, route, **options):
+        return (await self.request(method, route, headers=bearer(_ADMIN_KEY), **options)).raise_for_status().json()
 
 
 @contextlib.asynccontextmanager
-async def run_gateway(urls, *flags, smg=SMG, port=None):
+async def launched(urls, *flags, smg=SMG, port=None):
+    """With only these flags. It may not be listening yet."""
     port = port or free_port()
     command = [_LAUNCH, "--worker-urls", *urls, "--port", port, "--prometheus-port", free_port(), *flags]
     with Process(command, {"SMG": str(smg)}) as process:
         async with GatewayClient(f"http://127.0.0.1:{port}") as gateway:
             gateway.process = process
-            await until(lambda: gateway.has_replicas(len(urls)), "the gateway has met every replica")
             yield gateway
+
+
+@contextlib.asynccontextmanager
+async def run_gateway(urls, *flags, **options):
+    async with launched(urls, "--control-plane-api-keys", f"a:a:admin:{_ADMIN_KEY}", *flags, **options) as gateway:
+        await until(lambda: gateway.has_replicas(len(urls)), "the gateway has met every replica")
+        yield gateway

@@ -4,10 +4,12 @@ import asyncio
 import itertools
 import json
 
+from langchain_openai import ChatOpenAI
+
 from harness.apis import ROUTES, request_body, words
 from harness.daemons import run_daemon
 from harness.fake_engine import fake_engine
-from harness.gateway import run_gateway
+from harness.gateway import launched, run_gateway
 from harness.holding import busy_stack
 from harness.replicas import (
     CHAT,
@@ -23,9 +25,12 @@ from harness.replicas import (
     send,
     turn,
 )
+from harness.scripted import Say, streamed
 from harness.stages import main, until
 from harness.tenants import bearer
 from harness.wire import check_refusal
+
+BY_LOAD_ALONE = "--policy=least_load", "--least-load-kv-pressure-weight=100"
 
 
 def url_of(daemon):
@@ -194,6 +199,55 @@ async def stage_the_gateway_hides_no_refusal_and_loses_no_key_silently():
         lost = await names_tenants_by("x-tenant")
         assert lost.status_code == 403 and "x-request-id-" in lost.text
         assert (await names_tenants_by("x-request-id-tenant")).headers[CLASS] == "people"
+
+
+async def stage_by_default_nobody_may_change_the_replicas_or_store_text_in_the_gateway():
+    async with fake_engine() as engine, run_daemon(engine.url) as daemon, launched([url_of(daemon)]) as gateway:
+        await until(gateway.is_ready, "the gateway is ready")
+        for headers in ({}, bearer("closed")):
+            assert (await gateway.post("/workers", json={"url": url_of(daemon)}, headers=headers)).status_code == 401
+        made = await gateway.call("POST", "/v1/conversations", {"metadata": {"topic": "private"}})
+        assert (await gateway.get(f"/v1/conversations/{made['id']}")).status_code == 404
+
+
+async def stage_placing_by_load_alone_tells_no_tenant_where_anothers_prompt_went():
+    """Placed by its prompt, a right guess follows every time. By chance, 36 of 40 is one run in ten million."""
+    flags = classes_flags(CLASSES)
+    async with (
+        fake_engine() as one,
+        fake_engine() as other,
+        run_daemon(one.url, *flags) as first,
+        run_daemon(other.url, *flags) as second,
+        run_gateway([url_of(first), url_of(second)], *BY_LOAD_ALONE) as gateway,
+    ):
+        await has_loads(gateway, 2)
+        followed = 0
+        for number in range(40):
+            hers = await turn(gateway, f"alice{number}", secret := words(100), headers=bearer("sk-alice"))
+            for _ in range(number % 2):
+                await turn(gateway, None, words(100), headers=bearer("sk-bob"))
+            his = await turn(gateway, None, secret, headers=bearer("sk-bob"))
+            followed += his.headers[REPLICA] == hers.headers[REPLICA]
+        assert followed < 36
+
+
+async def stage_a_held_response_outlasts_langchains_limit_between_chunks():
+    async def says_hi(request):
+        return streamed(request.path, Say("Hi"))
+
+    async with busy_stack("--keepalive-after-s", 0.05) as (daemon, engine), run_gateway([url_of(daemon)]) as gateway:
+        engine.generate, options = says_hi, {"base_url": str(gateway.base_url.join("/v1")), "api_key": "key"}
+        model = ChatOpenAI(model="default", use_responses_api=True, max_retries=0, stream_chunk_timeout=2, **options)
+
+        async def read():
+            async with model.root_async_client:
+                return [chunk async for chunk in model.astream(words(3000))]
+
+        reading = asyncio.create_task(read())
+        await until(lambda: daemon.metric("held_requests"), "the turn is held")
+        await asyncio.sleep(2.5)
+        await daemon.call("PUT", "/aginfer/mode", {"mode": "observe"})
+        assert (await reading)[-1].response_metadata["status"] == "completed"
 
 
 async def stage_a_look_at_the_load_does_not_pass_for_a_gateway():

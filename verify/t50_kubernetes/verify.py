@@ -131,6 +131,17 @@ async def stage_a_users_text_stays_text():
     assert {"name": "cache", "persistentVolumeClaim": {"claimName": "models"}} in volumes
 
 
+async def stage_the_gateway_places_by_prompts_only_while_there_are_no_tenants():
+    plain = '[[class]]\nname = "a"\n'
+    for text, has_tenants in (
+        (plain, False),
+        (plain + classes_for("k", "b"), True),
+        (f'key_header = "h"\n{plain}', True),
+    ):
+        flags = containers(render(classes=text)["Deployment", "aginfer-gateway"])["gateway"]["args"]
+        assert ("--policy=least_load" in flags) == has_tenants, text
+
+
 async def stage_each_caller_reaches_only_its_ports():
     def open_ports(objects):
         """By caller, as a network plugin would read the policies."""
