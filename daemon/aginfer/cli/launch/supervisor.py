@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from dataclasses import dataclass, field
 
 import httpx
+import psutil
 import structlog
 
 from aginfer.protocol import EXIT_CONFIG
@@ -19,6 +20,7 @@ log = structlog.get_logger()
 _FIRST_BACK_OFF_S = 0.5
 _LONGEST_BACK_OFF_S = 30.0
 _STEADY_AFTER_S = 60.0
+_LONGEST_EXIT_S = 120.0
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,19 @@ async def _run(child: Child) -> tuple[int, bool]:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(group, signal.SIGKILL)
             await process.wait()
+            # A killed scheduler keeps its GPU memory until its pools are unpinned, and a new one sizes itself by that.
+            deadline = time.monotonic() + _LONGEST_EXIT_S
+            while any(_is_alive_in(group, each) for each in psutil.process_iter()) and time.monotonic() < deadline:
+                await asyncio.sleep(0.05)
+
+
+def _is_alive_in(group: int, process: psutil.Process) -> bool:
+    """A process looks like a zombie as soon as its first thread has ended."""
+    with contextlib.suppress(OSError, psutil.Error):
+        return os.getpgid(process.pid) == group and (
+            process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+        )
+    return False
 
 
 async def _pass_on_reloads(child: Child, process: asyncio.subprocess.Process, started: asyncio.Task[None]) -> None:
