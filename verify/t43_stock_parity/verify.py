@@ -78,6 +78,8 @@ def public_table():
 def special_cases():
     dense, draft = own_models()["dense"], {"mtp_t1_residual": True, "block_size": 4}
     dmtp = configuration_only("qwen3", "DFlashDraftModel", dflash_config=draft, num_hidden_layers=1)
+    sharing = {"index_topk": 2048, "index_head_dim": 128, "index_n_heads": 64, "num_hidden_layers": 4}
+    sharing |= {"kv_sharing_config": {"source_layers_str": "0,0,2,2"}}
     explicit = "--attention-backend", "fa3", "--page-size", 64
     return {
         "odd chunks": ("H200", [dense, "--chunked-prefill-size", 10000], CODEC),
@@ -85,6 +87,7 @@ def special_cases():
         "no chunks": ("H200", [dense, "--chunked-prefill-size", -1], {}),
         "DMTP": ("H200", [dense, "--speculative-algorithm", "DFLASH", "--speculative-draft-model-path", dmtp], {}),
         "beams": ("H200", [configuration_only("llama", "LlamaForCausalLM", beam_trie_output_head=True)], {}),
+        "shared KV": ("H200", [configuration_only("deepseek_v3", "DeepseekV3ForCausalLM", **sharing)], {}),
         "shared memory": ("GB10", [dense], {}),
         "little memory": ("H200", [dense], {"FREE_GIB": "8"}),
         "adapters": ("H200", [dense, "--lora-paths", f"a={scratch()}"], {}),
@@ -164,7 +167,8 @@ async def stage_no_default_stops_a_start():
     for case, page_size in {"odd chunks": 16, "prime chunks": 1, "no chunks": 64, "adapters": 64}.items():
         ours = check_nothing_is_lost(case)
         assert ours["page_size"] == page_size and ours["level"].startswith("managed"), case
-    for case, cause in {"DMTP": "DMTP", "shared memory": "shares the host's", "little memory": "reserve"}.items():
+    causes = {"DMTP": "DMTP", "shared KV": "share KV", "shared memory": "shares the host's", "little memory": "reserve"}
+    for case, cause in causes.items():
         ours = check_nothing_is_lost(case)
         assert not ours["enable_hierarchical_cache"] and cause in ours["level"], (case, ours["level"])
     ours = check_nothing_is_lost("beams")

@@ -167,13 +167,15 @@ def _objection(trial: _Trial, stock: _Trial, typed: argparse.Namespace, chosen: 
 
 
 def _why_no_host_tier(options: Any) -> str | None:
-    """SGLang's resolver accepts a host tier in these cases. Later it is ignored, or the start fails."""
+    """SGLang's resolver accepts a host tier in these cases. Later it is ignored, takes HBM, or stops the start."""
     view, model = resolving_view(options), model_config_of(options)
     causes = {
         "another cache takes its place": any(getattr(view, name) for name in _OTHER_CACHES),
         "the model has no full-attention layer": pool_kinds.foreseen(options.resolved_dict(), model)[:1] == ["window"],
         "the GPU shares the host's memory": view.device == "cuda" and get_platform().is_integrated_gpu,
         "SGLang has none for this model's indexer": _has_unsaved_indexer(view, model.hf_config),
+        "layers that share KV would each keep their own in HBM": model_config.is_deepseek_dsa(model.hf_config)
+        and model_config.dsa_shared_kv_providers(model.hf_config),
         "SGLang has none beside a DMTP draft": view.speculative_algorithm == "DFLASH"
         and is_dmtp_draft_config(_load_draft_hf_config(view)),
         "no host memory is free beyond SGLang's reserve": view.hicache_host_memory_fraction is not None

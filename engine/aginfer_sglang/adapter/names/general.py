@@ -9,7 +9,7 @@ _OPTIONS = {
     "srt.arg_groups.speculative_hook": "_load_draft_hf_config",
     "srt.configs.model_config": """
         get_minimax_sparse_attention_config get_minimax_sparse_disable_value_layer_ids get_minimax_sparse_layer_ids
-        is_deepseek_dsa is_deepseek_v4 is_minimax_sparse
+        dsa_shared_kv_providers is_deepseek_dsa is_deepseek_v4 is_minimax_sparse
     """,
     "srt.configs.model_config:ModelConfig": """
         attention_arch dtype full_attention_layer_ids hf_config is_hybrid_swa model_path quantization revision
