@@ -80,6 +80,11 @@ def special_cases():
     dmtp = configuration_only("qwen3", "DFlashDraftModel", dflash_config=draft, num_hidden_layers=1)
     sharing = {"index_topk": 2048, "index_head_dim": 128, "index_n_heads": 64, "num_hidden_layers": 4}
     sharing |= {"kv_sharing_config": {"source_layers_str": "0,0,2,2"}}
+    sliding, only_windows = (
+        configuration_only("gpt_oss", "GptOssForCausalLM", num_hidden_layers=2, layer_types=["sliding_attention", kind])
+        for kind in ("full_attention", "sliding_attention")
+    )
+    decoding = "--disaggregation-mode", "decode", "--disaggregation-decode-enable-radix-cache"
     explicit = "--attention-backend", "fa3", "--page-size", 64
     return {
         "odd chunks": ("H200", [dense, "--chunked-prefill-size", 10000], CODEC),
@@ -88,6 +93,9 @@ def special_cases():
         "DMTP": ("H200", [dense, "--speculative-algorithm", "DFLASH", "--speculative-draft-model-path", dmtp], {}),
         "beams": ("H200", [configuration_only("llama", "LlamaForCausalLM", beam_trie_output_head=True)], {}),
         "shared KV": ("H200", [configuration_only("deepseek_v3", "DeepseekV3ForCausalLM", **sharing)], {}),
+        "only windows": ("H200", [only_windows], {}),
+        "tree beside windows": ("H200", [sliding, *eagle(sliding, topk=4), "--attention-backend", "fa3"], {}),
+        "decode server": ("H200", [sliding, *decoding], {}),
         "shared memory": ("GB10", [dense], {}),
         "little memory": ("H200", [dense], {"FREE_GIB": "8"}),
         "adapters": ("H200", [dense, "--lora-paths", f"a={scratch()}"], {}),
@@ -168,9 +176,11 @@ async def stage_no_default_stops_a_start():
         ours = check_nothing_is_lost(case)
         assert ours["page_size"] == page_size and ours["level"].startswith("managed"), case
     causes = {"DMTP": "DMTP", "shared KV": "share KV", "shared memory": "shares the host's", "little memory": "reserve"}
-    for case, cause in causes.items():
+    for case, cause in (causes | {"decode server": "decode server", "only windows": "full-attention"}).items():
         ours = check_nothing_is_lost(case)
         assert not ours["enable_hierarchical_cache"] and cause in ours["level"], (case, ours["level"])
+    # SGLang's resolver takes larger pages for these, and its allocator or its backend then fails.
+    assert [check_nothing_is_lost(case)["page_size"] for case in ("only windows", "tree beside windows")] == [1, 1]
     ours = check_nothing_is_lost("beams")
     assert (ours["page_size"], ours["enable_hierarchical_cache"]) == (1, False) and "beam search" in ours["level"]
     for case in ("typed pages", "typed tiers"):

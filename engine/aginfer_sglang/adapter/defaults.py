@@ -150,19 +150,30 @@ def _objection(trial: _Trial, stock: _Trial, typed: argparse.Namespace, chosen: 
         return trial.refusal
     ours = resolving_view(trial.options)
     adds_host_tier = support.HOST_TIER in chosen and isinstance(typed.enable_hierarchical_cache, _Untyped)
-    is_for_beams = getattr(model_config_of(trial.options).hf_config, "beam_trie_output_head", False)
-    if is_for_beams and (adds_host_tier or support.PAGES in chosen):
-        return "the model is made for beam search, which SGLang would refuse"
+    if (adds_host_tier or support.PAGES in chosen) and (cause := _why_neither(trial.options)):
+        return cause
     if adds_host_tier and (cause := _why_no_host_tier(trial.options)):
         return cause
     if support.DISK_TIER in chosen and not ours.enable_hierarchical_cache:
         return "there is no host tier"
     if support.PAGES in chosen and ours.page_size == 1:
         return "SGLang takes only pages of one token with these flags"
+    if support.PAGES in chosen and (ours.speculative_eagle_topk or 1) > 1:
+        return "several of SGLang's backends verify a tree of draft tokens only with pages of one token"
     for name in _KEPT if stock.options else ():
         before, after = getattr(resolving_view(stock.options), name), getattr(ours, name)
         if before not in (after, _LAST_RESORT):
             return f"SGLang would change --{name.replace('_', '-')} from {before} to {after}"
+    return None
+
+
+def _why_neither(options: Any) -> str | None:
+    """These models can have no host tier and no larger pages, which SGLang finds out only after its resolver."""
+    model = model_config_of(options)
+    if getattr(model.hf_config, "beam_trie_output_head", False):
+        return "the model is made for beam search, which SGLang would refuse"
+    if pool_kinds.foreseen(options.resolved_dict(), model)[:1] == ["window"]:
+        return "the model has no full-attention layer"
     return None
 
 
@@ -171,7 +182,9 @@ def _why_no_host_tier(options: Any) -> str | None:
     view, model = resolving_view(options), model_config_of(options)
     causes = {
         "another cache takes its place": any(getattr(view, name) for name in _OTHER_CACHES),
-        "the model has no full-attention layer": pool_kinds.foreseen(options.resolved_dict(), model)[:1] == ["window"],
+        "SGLang has none for windows on a decode server that caches": model.is_hybrid_swa
+        and view.disaggregation_mode == "decode"
+        and view.disaggregation_decode_enable_radix_cache,
         "the GPU shares the host's memory": view.device == "cuda" and get_platform().is_integrated_gpu,
         "SGLang has none for this model's indexer": _has_unsaved_indexer(view, model.hf_config),
         "layers that share KV would each keep their own in HBM": model_config.is_deepseek_dsa(model.hf_config)

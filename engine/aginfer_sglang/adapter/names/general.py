@@ -27,7 +27,7 @@ _OPTIONS = {
         hicache_mem_layout hicache_ratio hicache_size hicache_storage_prefetch_policy hybrid_cache_checkpoints_level
         kv_cache_dtype load_format lora_paths mamba_radix_cache_strategy model_path page_size prefill_attention_backend
         random_seed schedule_policy speculative_algorithm speculative_draft_attention_backend tokenizer_worker_num
-        use_ray weight_cache_mode
+        disaggregation_decode_enable_radix_cache speculative_eagle_topk use_ray weight_cache_mode
     """,
     "srt.speculative.dflash_utils": "is_dmtp_draft_config",
     "srt.utils.device": "is_integrated_gpu",
