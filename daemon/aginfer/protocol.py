@@ -138,6 +138,8 @@ class RankState(Struct):
     """What this data-parallel rank may write in a day, or None if wear is not limited."""
     max_running: int | None = None
     """The most requests that it decodes at once."""
+    draft_tokens: int = 0
+    """Those that speculative decoding has accepted. `decode` counts only one token for each request in a step."""
 
 
 class EngineState(Struct):

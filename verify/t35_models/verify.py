@@ -6,7 +6,7 @@ Each stage starts its own engine, so pytest runs them only when VERIFY_ALL_ENGIN
 import contextlib
 import os
 
-from harness.clients import EngineClient, tokens
+from harness.clients import EngineClient, greedy, tokens
 from harness.engines import A_CORE_A_RANK, HBM_TOKENS, NO_DISK, SMALL_STATE_POOL, SMALL_WINDOW_POOL, in_place_of_shared
 from harness.models import configuration_of, random_model
 from harness.round_trip import TO_DISK, check_against_transformers, fuzz, through_disk, through_dram
@@ -125,8 +125,16 @@ async def stage_eagle():
 async def stage_a_draft_models_kv_comes_back_too():
     """The model is its own draft, so every guess is right as long as the draft's KV is."""
     flags = "--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path", random_model(), *CHAIN
-    async with managed("attention, draft", *flags, steps=90):
-        pass
+    async with managed("attention, draft", *flags, steps=90) as own, own.client() as engine:
+
+        async def output_tokens():
+            (rank,) = (await engine.state())["ranks"]
+            return rank["decode"]["tokens"] + rank["draft_tokens"]
+
+        before = await output_tokens()
+        await engine.call("POST", "/generate", {"input_ids": tokens(20), "sampling_params": greedy(31)})
+        # The prefill gives the first token, and the last step may give too many.
+        assert 30 <= await output_tokens() - before <= 36
 
 
 async def stage_ngram():

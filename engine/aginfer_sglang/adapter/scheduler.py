@@ -63,6 +63,8 @@ def _(run: Hook, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
 @seams.around(Scheduler, "process_batch_result")
 def _(process: Hook, scheduler: Any, batch: Any, result: Any) -> None:
     process(scheduler, batch, result)
+    if batch.forward_mode.is_decode():
+        scheduler.tree_cache.step_times.draft_tokens += result.num_correct_drafts
     if scheduler.device != "cpu":
         scheduler.tree_cache.step_times.on_end(batch)
 

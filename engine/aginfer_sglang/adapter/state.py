@@ -26,6 +26,7 @@ def rank_state(scheduler: Any, *, with_units: bool) -> RankState:
     state = RankState(get_parallel().dp_rank or 0, running, queued, usage, units, cache.prompt_tokens, hits)
     state.max_running = scheduler.get_max_running_requests()
     state.prefill, state.decode = cache.step_times.prefill, cache.step_times.decode
+    state.draft_tokens = cache.step_times.draft_tokens
     if with_units and (tails := cache.tree_core.tails) and (cached := max_contexts(tails, cache.ledger)) is not None:
         state.max_contexts = cached + running
     if with_units and cache.tiers.disk:

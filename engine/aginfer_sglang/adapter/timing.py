@@ -9,6 +9,7 @@ from aginfer.protocol import Work
 class StepTimes:
     def __init__(self) -> None:
         self.prefill, self.decode = Work(), Work()
+        self.draft_tokens = 0
         self._ended_at = 0.0
 
     def on_end(self, batch: Any) -> None:

@@ -8,6 +8,7 @@ _LOOP = {
         batch_is_full batch_size check_decode_mem extend_lens forward_mode hicache_consumer_index is_prefill_only
         launch_ts prefix_lens reqs tree_cache
     """,
+    "srt.managers.utils:GenerationBatchResult": "num_correct_drafts",
     "srt.managers.req:Req": """
         best_match_node cache_request_handle extend_end full_untruncated_fill_ids host_hit_length init_next_round_input
         needs_host_load_back prefix_len
