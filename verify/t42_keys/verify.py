@@ -203,7 +203,7 @@ async def stage_a_response_that_is_announced_while_held_keeps_its_id():
     async with guarded_stack("--classes", path, "--keepalive-after-s", 0.05) as (daemon, _):
         url, name = str(daemon.base_url.join("/v1")), (await daemon.call("GET", "/v1/models"))["data"][0]["id"]
         for key in (KEY, "sk-carol"):
-            options = {"base_url": url, "api_key": key, "max_retries": 0}
+            options = {"base_url": url, "api_key": key, "max_retries": 0, "default_headers": {"User-Agent": "mine/1.0"}}
             model = ChatOpenAI(model=name, use_responses_api=True, max_tokens=4, stream_chunk_timeout=2, **options)
 
             async def through_langchain(model=model):

@@ -21,7 +21,6 @@ _STREAM_HEADERS = {
     "cache-control": "no-cache",
     "x-accel-buffering": "no",
 }
-_OPENAI_IN_PYTHON = "OpenAI/Python", "AsyncOpenAI/Python"
 _EMPTY_CHUNKS: dict[str, tuple[str, dict[str, object]]] = {
     "/v1/chat/completions": ("chat.completion.chunk", {"delta": {}}),
     "/v1/completions": ("text_completion", {"text": ""}),
@@ -142,8 +141,8 @@ class Downstream:
 
         The gateway drops whatever names a client, so a nameless one may be that SDK.
         """
-        agent = self._request.headers.get("user-agent")
-        wants_events = agent is None or agent.startswith(_OPENAI_IN_PYTHON)
+        headers = self._request.headers
+        wants_events = headers.get("x-stainless-lang") == "python" or "user-agent" not in headers
         if _is_codex(self._request) or (wants_events and self.is_announced):
             return named_event("keepalive", sequence_number=0)
         if not (wants_events and self.response_id):
