@@ -143,7 +143,7 @@ def test_a_trail_is_bounded():
 
 
 @pytest.mark.parametrize(
-    "query", [{"page": "-1"}, {"page": "x"}, {"span_s": "7"}, {"group": "x"}, {"search": "x" * 2000}]
+    "query", [{"page": "-1"}, {"page": "x"}, {"span_s": "7"}, {"group": "x"}, {"class": "a"}, {"search": "x" * 2000}]
 )
 def test_a_bad_query_is_refused(query):
     with pytest.raises(msgspec.ValidationError):

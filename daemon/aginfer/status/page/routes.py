@@ -31,7 +31,7 @@ _HEADERS = {
 }
 
 
-class Query(Filter, kw_only=True):
+class Query(Filter, kw_only=True, forbid_unknown_fields=True):
     span_s: int = SPANS_S[0]
     page: Annotated[int, msgspec.Meta(ge=0)] = 0
 
