@@ -46,9 +46,11 @@ class Stock(PageWorld):
                 now,
             )
         state = self.loop.shadow.state()
-        self.loop.on_view(EstimatedView(state, now, self.counts, self.counted_at, self.reports_hits))
+        view = EstimatedView(state, now, self.counts, self.counted_at, self.reports_hits)
+        view.stretch = self.loop.shadow.scale
+        self.loop.on_view(view)
 
-    def load_with(self, miss_share, *, turns=240, agents=12, others=False, probes=0, seed=0):
+    def load_with(self, miss_share, *, turns=240, agents=12, others=False, other_every=1, probes=0, seed=0):
         rng, sizes, queued, running = random.Random(seed), {}, [], []
         for number in range(turns + agents):
             if number < turns:
@@ -59,9 +61,10 @@ class Stock(PageWorld):
                 turn.prompt_tokens, turn.repeated_tokens = sizes[name], repeated
                 self.tracker.admit(turn, 0, self.clock.now)
                 queued.append(turn)
-                self.requests += 1 + others + probes
-                self.received += round(self.scale * turn.prompt_tokens) + others * 9000 + probes
-                self.computed += others * 9000 + probes
+                other_requests = others and number % other_every == 0
+                self.requests += 1 + other_requests + probes
+                self.received += round(self.scale * turn.prompt_tokens) + other_requests * 9000 + probes
+                self.computed += other_requests * 9000 + probes
             if queued[4:] or (queued and number >= turns):
                 turn = queued.pop(0)
                 tokens, repeated = (round(self.scale * each) for each in (turn.prompt_tokens, turn.repeated_tokens))
@@ -134,6 +137,19 @@ def test_with_no_word_from_the_engine_rebuilds_are_unknown_everywhere(usage, mis
 @pytest.mark.parametrize("usage", [True, False])
 def test_what_other_clients_compute_is_not_taken_for_rebuilds(usage):
     Stock(usage=usage).load_with(0, others=True).check_is_unknown("through the daemon")
+
+
+@pytest.mark.parametrize("other_every", [5, 8])
+def test_a_few_requests_of_other_clients_are_noticed_by_their_tokens(other_every):
+    Stock().load_with(0, others=True, other_every=other_every).check_is_unknown("through the daemon")
+
+
+def test_the_tiers_are_shown_at_the_engines_size_whatever_the_daemon_makes_of_it():
+    world = Stock().load_with(0, turns=12)
+    world.loop.shadow.scale = 3.0
+    world.elapse(4)
+    shown = overview(world.loop, world.metrics.reuse, 0)["tiers"]["hbm"]["capacity_tokens"]
+    assert shown == world.series()['tier_capacity_tokens{rank="0",tier="hbm"}'] == 10**6
 
 
 @pytest.mark.parametrize("miss_share", [0, 0.3])

@@ -81,6 +81,24 @@ async def stage_another_server_needs_its_size_and_may_come_and_go():
         assert not engine.orders
 
 
+async def stage_a_hit_on_one_route_does_not_make_silence_on_another_a_miss():
+    async with fake_engine() as engine, run_daemon(engine.url, *STOCK, "--cache-tokens", 5000) as daemon:
+        silently = engine.generate
+
+        async def answer(request):
+            told = {"text": "Hi", "meta_info": {"prompt_tokens": 90, "completion_tokens": 1, "cached_tokens": 80}}
+            return web.json_response(told) if request.path == "/generate" else await silently(request)
+
+        engine.generate = answer
+        for route in ("/generate", "/v1/chat/completions"):
+            await daemon.call("POST", route, request_body(route, "Hello"))
+        turns = (await daemon.call("GET", "/aginfer/turns"))["turns"]
+        assert {turn["route"]: turn["cached_tokens"] for turn in turns} == {
+            "/generate": 80,
+            "/v1/chat/completions": None,
+        }
+
+
 async def stage_an_engine_that_comes_back_gated_is_healthy():
     engine = FakeEngine()
     async with run_daemon(engine.url, healthy=False) as daemon:

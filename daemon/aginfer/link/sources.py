@@ -107,6 +107,7 @@ class StockSource:
                 raise
             self._asked_at, self._answered_at = now, time.monotonic()
         view = EstimatedView(self._shadow.state(), time.monotonic(), self._counts, self._asked_at, self._reports_hits)
+        view.stretch = self._shadow.scale
         return view, msgspec.json.encode(view.state)
 
     async def _probe(self) -> None:

@@ -6,7 +6,7 @@ import functools
 import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
 from starlette.exceptions import HTTPException
@@ -146,6 +146,7 @@ class Proxy:
         self.uploads = Uploads(settings.max_upload_mib << 20, settings.upload_timeout_s)
         self.holding = Holding(loop, settings.max_held, settings.max_held_mib << 20)
         self.gateway = Gateway(is_configured=bool(settings.gateway_url))
+        self._routes_with_hits: set[str] = set()
         self.set_classes(Classes())
 
     def set_classes(self, classes: Classes) -> None:
@@ -263,7 +264,7 @@ class Proxy:
         self, entry: Entry, turn: Turn, call: Call, status: int | None, failure: str | None, outcome: Reply | None
     ) -> None:
         """Nothing here awaits, so it runs to the end even when the client has left."""
-        program, reply = turn.program, call.counted_once(outcome)
+        program, reply = turn.program, self._believed(call.counted_once(outcome), entry.route)
         self._loop.finish(turn, reply)
         self._report(turn, reply, None if reply else failure, status)
         entry.finish(reply, failure, status)
@@ -279,6 +280,13 @@ class Proxy:
                 self._loop.end_program(program.id)
         elif (call.is_final and status is not None) or failure == HANDED_BACK:
             self._loop.end_program(program.id)
+
+    def _believed(self, reply: Reply | None, route: str) -> Reply | None:
+        """Stock SGLang may report hits on one route alone. Its silence on the others must not then pass for misses."""
+        if reply and reply.cached_tokens:
+            self._routes_with_hits.add(route)
+        is_doubtful = self._routes_with_hits and route not in self._routes_with_hits and not self._loop.takes_orders
+        return replace(reply, cached_tokens=None) if reply and is_doubtful else reply
 
     def _report(self, turn: Turn, reply: Reply | None, failure: str | None, status: int | None) -> None:
         now = time.monotonic()

@@ -29,6 +29,9 @@ def unowned_tokens(rank: RankState) -> int:
 
 
 class EngineView:
+    stretch = 1.0
+    """How many times their real size the tiers are given as. An estimated cache allows for shared prefixes so."""
+
     def __init__(self, state: EngineState, read_at: float) -> None:
         """`read_at` is when the state was asked for, so whatever happened before then is in it."""
         self.state = state

@@ -4,8 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from msgspec.structs import astuple
+
 from aginfer.link.sources import EstimatedView
-from aginfer.protocol import Tier, TierUsage
+from aginfer.protocol import RankState, Tier, TierUsage
 from aginfer.scheduler.loop import ControlLoop
 from aginfer.scheduler.programs import Program
 from aginfer.scheduler.view import EngineView
@@ -15,11 +17,19 @@ from aginfer.status.reuse import Reuse
 _FASTEST_FIRST: tuple[Tier, ...] = ("hbm", "dram", "disk")
 
 
+def real_tiers(view: EngineView, rank: RankState) -> dict[Tier, TierUsage]:
+    """At the sizes that the engine gave."""
+    return {
+        tier: TierUsage(*(round(tokens / view.stretch) for tokens in astuple(usage)))
+        for tier, usage in rank.tiers.items()
+    }
+
+
 def usage_by_tier(view: EngineView) -> dict[Tier, TierUsage]:
     """The tiers that have any room, summed over data-parallel ranks."""
     tiers: dict[Tier, TierUsage] = defaultdict(lambda: TierUsage(0, 0, 0, 0))
     for rank in view.state.ranks:
-        for tier, usage in rank.tiers.items():
+        for tier, usage in real_tiers(view, rank).items():
             total = tiers[tier]
             total.capacity_tokens += usage.capacity_tokens
             total.used_tokens += usage.used_tokens
@@ -84,7 +94,7 @@ def hits_by_rank(view: EngineView, reuse: Reuse) -> list[Hits]:
 def engine_output_tokens(view: EngineView | None) -> int | None:
     if isinstance(view, EstimatedView):
         return view.counts.output_tokens if view.counts else None
-    return sum(rank.decode.tokens for rank in view.state.ranks) if view else None
+    return sum(rank.decode.tokens + rank.draft_tokens for rank in view.state.ranks) if view else None
 
 
 def places(view: EngineView, programs: Iterable[Program]) -> dict[str, Counter[Tier]]:

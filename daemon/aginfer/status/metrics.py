@@ -20,7 +20,7 @@ from prometheus_client.registry import Collector
 
 from aginfer.link.queue import IntentQueue
 from aginfer.link.sender import Sender
-from aginfer.protocol import ENDPOINTS, SUPPORT_LEVELS, MigrateReply, RankState, Refusal
+from aginfer.protocol import ENDPOINTS, SUPPORT_LEVELS, MigrateReply, RankState, Refusal, Tier, TierUsage
 from aginfer.proxy.errors import ending_of
 from aginfer.scheduler.gate import Admission, Grounds, Obstacle
 from aginfer.scheduler.loop import ControlLoop
@@ -30,7 +30,7 @@ from aginfer.scheduler.view import EngineView
 from aginfer.status.class_counts import GATE_BUCKETS_S, ClassCounts, Ended, Waited
 from aginfer.status.health import measured_load, unknown_figures
 from aginfer.status.history import History, Total, Waits
-from aginfer.status.memory import engine_output_tokens, hits_by_rank
+from aginfer.status.memory import engine_output_tokens, hits_by_rank, real_tiers
 from aginfer.status.reuse import Reuse
 from aginfer.status.slices import sliced
 
@@ -271,7 +271,7 @@ class Gauges(Collector):
         ):
             yield _labelled(kind, name, about, "endpoint", {endpoint: counts[endpoint] for endpoint in ENDPOINTS})
         ranks = view.state.ranks if view else []
-        yield from _of_the_tiers(ranks)
+        yield from _of_the_tiers({rank.rank: real_tiers(view, rank) for rank in ranks} if view else {})
         yield from _of_the_engine(view, reuse)
         yield from _of_the_disk(ranks)
 
@@ -306,12 +306,12 @@ def _by_class(turns: Iterable[Turn], now: float) -> dict[str, list[float]]:
     return waits_s
 
 
-def _of_the_tiers(ranks: list[RankState]) -> Iterator[Metric]:
+def _of_the_tiers(by_rank: dict[int, dict[Tier, TierUsage]]) -> Iterator[Metric]:
     for field, about in _TIER_FIELDS.items():
         family = GaugeMetricFamily(f"aginfer_tier_{field}", about, labels=["rank", "tier"])
-        for rank in ranks:
-            for tier, usage in rank.tiers.items():
-                family.add_metric([str(rank.rank), tier], getattr(usage, field))
+        for dp_rank, tiers in by_rank.items():
+            for tier, usage in tiers.items():
+                family.add_metric([str(dp_rank), tier], getattr(usage, field))
         yield family
 
 

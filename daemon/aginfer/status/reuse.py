@@ -23,6 +23,8 @@ _UNKNOWN_SHARE = 0.1
 _MEMORY_TURNS = 200
 _OTHERS_RATIO = 1.25
 """An engine that got this many times what the daemon sent has other clients."""
+_STRAY_TURNS = 4
+"""So has one that got this many more turns' tokens than any error in the daemon's guesses explains."""
 _MOST_SCALE = 4
 """No guess of a prompt's tokens is further out."""
 _OPENINGS = 8
@@ -80,7 +82,9 @@ class _Traffic:
         self.scale, request_ratio = self._engine_tokens / tokens, self._engine_requests / (self._turns + len(received))
         # Health checks add requests, and a poor guess adds tokens, but only other clients add both.
         is_borne_out = 2 * self._exact_tokens > tokens if gain.requests is None else request_ratio > _OTHERS_RATIO
-        self.has_others = self.scale > _OTHERS_RATIO and is_borne_out
+        most_tokens = self._exact_tokens + _MOST_SCALE * (self._tokens - self._exact_tokens) + sum(open_tokens)
+        has_strays = self._exact_tokens > 0 and self._engine_tokens > most_tokens + _STRAY_TURNS * self.mean_tokens
+        self.has_others = has_strays or (self.scale > _OTHERS_RATIO and is_borne_out)
         if self._turns > 2 * _MEMORY_TURNS:
             self._turns, self._tokens, self._exact_tokens = self._turns / 2, self._tokens / 2, self._exact_tokens / 2
             self._engine_requests -= request_ratio * self._turns

@@ -140,7 +140,7 @@ class ControlRoutes:
     async def _sizing(self, *_: object) -> Response:
         if (view := self._loop.view) is None:
             raise HTTPException(503, "the engine is not answering")
-        return json_response(sizing(self._loop, view.state, self._classes()))
+        return json_response(sizing(self._loop, view, self._classes()))
 
     async def _thresholds(self, *_: object) -> Response:
         return json_response(self._loop.policy.settings.thresholds)

@@ -6,10 +6,12 @@ from statistics import fmean
 
 from msgspec import Struct
 
-from aginfer.protocol import EngineState, Support, Tier
+from aginfer.protocol import Support, Tier
 from aginfer.scheduler.costs import Costs
 from aginfer.scheduler.loop import ControlLoop
 from aginfer.scheduler.programs import TrafficClass
+from aginfer.scheduler.view import EngineView
+from aginfer.status.memory import real_tiers
 
 
 class Sizing(Struct, kw_only=True):
@@ -39,21 +41,19 @@ class Sizing(Struct, kw_only=True):
     """The mean of those that the daemon knows now."""
 
 
-def sizing(loop: ControlLoop, state: EngineState, classes: Iterable[TrafficClass]) -> Sizing:
-    rank, costs = state.ranks[0], loop.policy.costs
+def sizing(loop: ControlLoop, view: EngineView, classes: Iterable[TrafficClass]) -> Sizing:
+    state, rank, costs = view.state, view.state.ranks[0], loop.policy.costs
     sizes = [context.tokens for context in loop.tracker.contexts.values() if context.tokens]
     fitted = costs.costs(math.inf)
     # With the gate open nothing expects a hit, so one that is not reported is timed as a very quick prefill.
     can_tell_hits = costs.knows_decode or costs.reports_hits or loop.mode == "active"
-    # An estimated cache is stretched to allow for shared prefixes, which a simulation counts for itself.
-    stretch = 1.0 if loop.takes_orders else loop.shadow.scale
     default = next((each for each in classes if each.name == TrafficClass().name), TrafficClass())
     return Sizing(
         target_wait_s=loop.policy.settings.target_s(default),
         support=state.support,
         codec=state.codec,
         replicas=len(state.ranks),
-        tokens={tier: round(usage.capacity_tokens / stretch) for tier, usage in rank.tiers.items()},
+        tokens={tier: usage.capacity_tokens for tier, usage in real_tiers(view, rank).items()},
         bytes_per_token=state.bytes_per_token,
         disk_read_token_s=rank.disk_read_token_s,
         disk_write_token_s=rank.disk_write_token_s,
