@@ -318,3 +318,33 @@ def test_a_pool_of_windows_or_states_can_be_full_before_memory_is(max_contexts, 
         world.serve(name, 1000)
     world.send("new", 100)
     assert world.admitted() == [("new", grounds)]
+
+
+def test_a_class_that_is_at_its_cap_at_every_pass_still_pays_off_the_budgets_debt():
+    world, capped = World().crowd(owed_s=0.5), TrafficClass("capped", max_running=1)
+    world.loop.set_classes([TrafficClass(), capped])
+    world.run("more", HBM)
+    world.run("running", 100, terms=Terms(capped))
+    world.send("cold", 5000, terms=Terms(capped))
+    world.play(120)
+    assert world.obstacles() == {"cold": "class_cap"} and 0 <= world.policy.gates[0].budget.balance_s < 0.05
+
+
+def test_an_empty_engine_reads_the_head_from_disk_though_the_budget_owes():
+    world = World()
+    world.disk_tokens, world.disk_read_token_s, world.disk_write_token_s = 200_000, 1e-5, 1e-5
+    world.serve("stored", 8000, tier="disk")
+    (busy,) = world.crowd(owed_s=4).tracker.in_engine
+    world.send("stored", 8100)
+    assert world.obstacles() == {"stored": "no_room"}
+    world.loop.finish(busy, Outcome())
+    assert world.obstacles() == {"stored": "disk_read"}
+
+
+def test_the_length_of_replies_is_learned_from_streams_that_give_no_usage():
+    world = World()
+    for number in range(50):
+        turn = world.run("agent", 200 + number)
+        turn.events = 100
+        world.loop.finish(turn, Outcome())
+    assert world.send("agent", 300, max_output_tokens=None).expected_output_tokens < 300

@@ -112,7 +112,7 @@ def test_every_held_turn_has_a_reason_and_an_empty_engine_is_given_one(seed):
         obstacles = Counter(map(loop.policy.obstacle, loop.tracker.held))
         reasons += obstacles
         assert not obstacles or obstacles.keys() - {"in_line"}, "nothing holds the head of the line"
-        assert loop.tracker.in_engine or not obstacles or scene.hardware.disk_tokens
+        assert loop.tracker.in_engine or not obstacles or loop.policy.gates[0].reading
     assert reasons["no_room"] and reasons["in_line"] and not reasons["no_state"]
 
 

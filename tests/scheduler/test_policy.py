@@ -114,3 +114,25 @@ def test_ranks_are_named_and_their_caches_estimated_without_the_plugin():
             world.loop.finish(turn, Outcome())
             world.clock.now += 0.01
     assert sorted(ranks.values()) == [0] * 4 + [1] * 4 and {grounds for _, grounds in world.entered[8:]} == {"warm"}
+
+
+def test_a_rank_that_holds_nobody_takes_the_turns_that_wait_for_a_full_one():
+    world = Ranks()
+    world.turn("old", 9000, dp_rank=0)
+    turns = [world.send(f"p{number}", 24, max_output_tokens=900) for number in range(60)]
+    pinned = world.send("pinned", 24, dp_rank=1)
+    world.decide()
+    assert sorted(turn.dp_rank for turn in turns if turn.admitted_at is not None) == [0] * 15 + [1] * 15
+    assert pinned.admitted_at is None and pinned.context.dp_rank == 1
+
+
+def test_a_held_turn_does_not_leave_its_kv_or_a_rank_with_room_for_one_with_none():
+    world = Ranks()
+    for number in range(4):
+        world.turn(f"other{number}", 8000, dp_rank=0)
+    world.turn("agent", 3000, dp_rank=1)
+    for number in range(4):
+        world.send(f"more{number}", 200, dp_rank=1, max_output_tokens=4000)
+    turns = world.send("agent", 3100), world.send("new", 5000)
+    world.decide()
+    assert [(turn.admitted_at, turn.context.dp_rank) for turn in turns] == [(None, 1)] * 2

@@ -207,6 +207,11 @@ class Gate:
         admissions += (self._admit(need, "warm", now) for need in warm[ahead:] if not self._obstacle(need, now))
         return admissions
 
+    @property
+    def is_open(self) -> bool:
+        """Whether it has a place, and no turn of its own that waits for one."""
+        return not self.warm and not self.line and self.batch.fill < self._settings.full_fill
+
     def obstacles(self, turns: Iterable[Turn]) -> Iterator[Obstacle]:
         """What holds each."""
         now, head = self.snapshot.now, None
@@ -258,7 +263,7 @@ class Gate:
         settings, hbm = self._settings, self.snapshot.rank.tiers["hbm"]
         if aside := self._stands_aside(need, now):
             return aside
-        if not self.batch and not need.stored_tokens:
+        if not self.batch and not (need.stored_tokens and self.reading):
             return None
         if need.turn not in self.warm:
             is_late = self._is_late(need, now)
@@ -296,7 +301,8 @@ class Gate:
 
     def _earning_share(self, now: float) -> float:
         settings, needed = self._settings, 0.0
-        for need in self.moving():
+        # A class at its cap saves nothing up. But it has a place only for a moment, so a debt must be gone by then.
+        for need in self.moving() if self.budget.allows(on_credit=False) else self.line.values():
             if needed >= settings.line_share:
                 break
             target_s = settings.target_s(need.turn.terms.traffic_class)

@@ -1,6 +1,6 @@
 """One pass over the engine's data-parallel ranks, and what is decided between passes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from aginfer.protocol import Hint, Mark, Migration
@@ -75,9 +75,12 @@ class Policy:
             for turn in [turn for turn in tracker.held if turn.context.dp_rank is None]:
                 decisions.admissions += self._take(turn, now)
 
+        for gate in self.gates:
+            decisions.admissions += gate.release(now)
+        decisions.admissions += self._spread(now)
+
         values: dict[str, float] = {}
         for rank in self._ranks:
-            decisions.admissions += rank.gate.release(now)
             rank.meter.observe(rank.gate)
             rank_values = value_contexts(rank.gate, self.costs, self.shares)
             values |= {context.id: value for context, value in rank_values.items()}
@@ -170,13 +173,25 @@ class Policy:
             home = context.dp_rank = next((c.dp_rank for c in turn.program.contexts if c.dp_rank is not None), None)
         if home is not None:
             need = self._need(turn, self._ranks[home], gates[home].snapshot)
-            has_kv = 2 * (need.cached_tokens + need.stored_tokens) >= turn.prompt_tokens
-            if has_kv or len(context.turns) > 1 or gates[home].is_warm(need):
+            if not _may_move(need) or gates[home].is_warm(need):
                 return home
         rooms = [gate.room_tokens - sum(need.room_tokens for need in gate.line.values()) for gate in gates]
         # Memory that nobody owns counts too, since it is room even if the idle all come back.
         best = max(range(len(gates)), key=lambda index: rooms[index] + unowned_tokens(gates[index].snapshot.rank))
         return best if home is None or rooms[home] < turn.prompt_tokens <= rooms[best] else home
+
+    def _spread(self, now: float) -> Iterator[Admission]:
+        """A rank that would go unused takes the others' held turns that have little to lose."""
+        for index, rank in enumerate(self._ranks):
+            if not rank.gate.is_open:
+                continue
+            held = [(gate, need) for gate in self.gates for need in (*gate.warm.values(), *gate.moving())]
+            for gate, need in held:
+                has_room = rank.gate.room_tokens >= min(need.room_tokens, gate.room_tokens)
+                if rank.gate.is_open and has_room and _may_move(need):
+                    gate.remove(need.turn, 0.0, now)
+                    need.turn.context.dp_rank = index
+                    yield from rank.gate.add(self._need(need.turn, rank, rank.gate.snapshot), now)
 
     def _contexts_by_rank(self, view: EngineView) -> list[list[Context]]:
         """Those that are open or have KV, and whose rank is known. Most of the others ended long ago."""
@@ -209,3 +224,10 @@ class Policy:
         self._announcer.forget(arrivals)
         hints = self._announcer.hints(dict.fromkeys(context_ids, IN_ENGINE_VALUE), now)
         return Decisions([Admission(turn, "open") for turn in tracker.held], hints=hints)
+
+
+def _may_move(need: Need) -> bool:
+    """To another rank."""
+    turn = need.turn
+    has_kv = 2 * (need.cached_tokens + need.stored_tokens) >= turn.prompt_tokens
+    return not has_kv and turn.dp_rank is None and len(turn.context.turns) == 1

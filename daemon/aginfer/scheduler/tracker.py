@@ -314,8 +314,8 @@ class Tracker:
                 program.token_scale = scale
             # Weighted by size, since a chat template dwarfs a short prompt.
             self._token_scale += (scale - self._token_scale) * min(0.2, prompt.tokens / 2000)
-        if outcome.output_tokens is not None:
-            self.replies.observe(turn, outcome.output_tokens)
+        if outcome.output_tokens is not None or turn.events:
+            self.replies.observe(turn, turn.output_tokens(outcome))
         contexts.note_hit(turn, outcome.cached_tokens)
         contexts.note_served(turn, tokens)
         # Most contexts that never return show it after their first turn, so that pause is a kind of its own.
