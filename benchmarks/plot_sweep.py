@@ -27,4 +27,4 @@ if __name__ == "__main__":
         for row in json.loads((folder / name).read_bytes())
         if row["policy"] == policy
     ]
-    save_plot(runs, "Simulated: Claude Code agents, a 7B model on one H200, 400 s after 200 s", folder / "sweep.png")
+    save_plot(runs, "Simulated: Claude Code agents, a 7B model on one H200, 1,200 s after 200 s", folder / "sweep.png")
