@@ -56,7 +56,9 @@ async def stage_unpatched_sglang_is_gated_observed_and_recorded():
             for name, prompt in [*prompts.items()] * 3:
                 await daemon.turn(name, prompt, 1)
                 await asyncio.sleep(0.1)
-            assert await daemon.metric("tier_capacity_tokens") > 0.75 * HBM_TOKENS
+            (rank,) = (await daemon.call("GET", "/aginfer/state"))["ranks"]
+            assert rank["tiers"]["hbm"]["capacity_tokens"] > 0.75 * HBM_TOKENS
+            assert await daemon.metric("tier_capacity_tokens") == HBM_TOKENS // 2
     return f"held for {waited_ms} ms"
 
 
