@@ -133,7 +133,7 @@ async def main(smg: Path) -> None:
     with Process([sys.executable, proxy_rig.__file__, port]) as engine:
         engine.wait_for_url(f"{engine_url}/health")
         columns = {"No proxy": await measure(engine_url)}
-        async with run_gateway([engine_url], "--log-level", "warn", smg=smg) as gateway:
+        async with run_gateway([engine_url], "--log-level=warn", "--policy=cache_aware", smg=smg) as gateway:
             pin(gateway.process, proxy_core)
             columns["SGLang's gateway"] = await measure(str(gateway.base_url), gateway.process)
         async with run_daemon(engine_url, "--target-wait-s", 3600) as daemon:

@@ -86,6 +86,8 @@ spec:
             # Placing by prompts would let one tenant test a guess at another's.
             - --policy=least_load
             - --least-load-kv-pressure-weight=100
+            {{- else }}
+            - --policy=cache_aware
             {{- end }}
             {{- range $gateway.flags }}
             - {{ quote . }}

@@ -12,13 +12,13 @@ from harness.stages import until
 from harness.tenants import bearer
 
 SMG = Path(sys.executable).with_name("smg")
-_LAUNCH = Path(__file__).parents[2] / "deploy/gateway/launch"
+LAUNCH = Path(__file__).parents[2] / "deploy/gateway/launch"
 _ADMIN_KEY = "sk-admin"
 
 
 def pinning_headers():
     """Those by which the gateway keeps a program on one replica."""
-    return _LAUNCH.read_text().partition("--routing-key-headers")[2].partition(" --")[0].replace("\\", "").split()
+    return LAUNCH.read_text().partition("--routing-key-headers")[2].partition(" --")[0].replace("\\", "").split()
 
 
 class GatewayClient(Client):
@@ -57,7 +57,7 @@ class GatewayClient(Client):
 async def launched(urls, *flags, smg=SMG, port=None):
     """With only these flags. It may not be listening yet."""
     port = port or free_port()
-    command = [_LAUNCH, "--worker-urls", *urls, "--port", port, "--prometheus-port", free_port(), *flags]
+    command = [LAUNCH, "--worker-urls", *urls, "--port", port, "--prometheus-port", free_port(), *flags]
     with Process(command, {"SMG": str(smg)}) as process:
         async with GatewayClient(f"http://127.0.0.1:{port}") as gateway:
             gateway.process = process

@@ -3,14 +3,16 @@
 import asyncio
 import itertools
 import json
+import re
 
 from langchain_openai import ChatOpenAI
 
 from harness.apis import ROUTES, request_body, words
 from harness.daemons import run_daemon
 from harness.fake_engine import fake_engine
-from harness.gateway import launched, run_gateway
+from harness.gateway import LAUNCH, launched, run_gateway
 from harness.holding import busy_stack
+from harness.processes import Process, free_port
 from harness.replicas import (
     CHAT,
     CLASS,
@@ -29,8 +31,6 @@ from harness.scripted import Say, streamed
 from harness.stages import main, until
 from harness.tenants import bearer
 from harness.wire import check_refusal
-
-BY_LOAD_ALONE = "--policy=least_load", "--least-load-kv-pressure-weight=100"
 
 
 def url_of(daemon):
@@ -210,7 +210,7 @@ async def stage_by_default_nobody_may_change_the_replicas_or_store_text_in_the_g
         assert (await gateway.get(f"/v1/conversations/{made['id']}")).status_code == 404
 
 
-async def stage_placing_by_load_alone_tells_no_tenant_where_anothers_prompt_went():
+async def stage_by_default_no_tenant_learns_where_anothers_prompt_went():
     """Placed by its prompt, a right guess follows every time. By chance, 36 of 40 is one run in ten million."""
     flags = classes_flags(CLASSES)
     async with (
@@ -218,7 +218,7 @@ async def stage_placing_by_load_alone_tells_no_tenant_where_anothers_prompt_went
         fake_engine() as other,
         run_daemon(one.url, *flags) as first,
         run_daemon(other.url, *flags) as second,
-        run_gateway([url_of(first), url_of(second)], *BY_LOAD_ALONE) as gateway,
+        run_gateway([url_of(first), url_of(second)]) as gateway,
     ):
         await has_loads(gateway, 2)
         followed = 0
@@ -229,6 +229,36 @@ async def stage_placing_by_load_alone_tells_no_tenant_where_anothers_prompt_went
             his = await turn(gateway, None, secret, headers=bearer("sk-bob"))
             followed += his.headers[REPLICA] == hers.headers[REPLICA]
         assert followed < 36
+
+
+async def stage_the_script_places_by_prompts_only_on_the_word_of_replicas_with_no_tenants():
+    async def policy(*words):
+        """`echo` stands in for the gateway."""
+        with Process([LAUNCH, *words], {"SMG": "echo"}) as script:
+            await until(lambda: not script.alive, "the script has chosen")
+            return re.findall(r"--policy[ =](\w+)", script.log)
+
+    flags, late = classes_flags('[[class]]\nname = "plain"'), free_port()
+    late_url = f"http://127.0.0.1:{late}"
+    async with (
+        fake_engine() as engine,
+        run_daemon(engine.url, *flags) as plain,
+        run_daemon(engine.url, *classes_flags(CLASSES)) as keyed,
+    ):
+        assert await policy("--worker-urls", late_url, url_of(plain), "--port", 1) == ["cache_aware"]
+        assert await policy(f"--worker-urls={url_of(plain)}/") == ["cache_aware"]
+        for urls in ([url_of(keyed)], [url_of(plain), url_of(keyed)], [engine.url], []):
+            assert await policy("--worker-urls", *urls) == ["least_load"], urls
+        assert await policy("--worker-urls", late_url, "--policy=manual") == ["manual"]
+
+        waiting = asyncio.create_task(policy("--worker-urls", late_url))
+        async with run_daemon(engine.url, port=late):
+            assert await waiting == ["cache_aware"]
+
+        async with run_gateway([url_of(plain)]) as gateway:
+            await has_loads(gateway, 1)
+            flags[-1].write_text(CLASSES)
+            await until(lambda: "gateway_predates_tenants" in plain.process.log, "the daemon asks for a restart")
 
 
 async def stage_a_held_response_outlasts_langchains_limit_between_chunks():

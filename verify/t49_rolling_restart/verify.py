@@ -217,7 +217,8 @@ async def stage_real_engines():
     port, flags = gateway_address()
     async with contextlib.AsyncExitStack() as stack:
         one, other = replicas = await two_replicas(stack, flags)
-        async with run_gateway([one.url, other.url], port=port) as gateway:
+        # With tenants, only this policy keeps agents with no id on one replica.
+        async with run_gateway([one.url, other.url], "--policy=cache_aware", port=port) as gateway:
             gateway.headers.update(bearer(ENGINE_KEY))
             await has_loads(gateway, 2)
             await check_keys_classes_and_ids(gateway)

@@ -139,7 +139,8 @@ async def stage_the_gateway_places_by_prompts_only_while_there_are_no_tenants():
         (f'key_header = "h"\n{plain}', True),
     ):
         flags = containers(render(classes=text)["Deployment", "aginfer-gateway"])["gateway"]["args"]
-        assert ("--policy=least_load" in flags) == has_tenants, text
+        policies = [flag for flag in flags if flag.startswith("--policy")]
+        assert policies == ["--policy=least_load" if has_tenants else "--policy=cache_aware"], text
 
 
 async def stage_each_caller_reaches_only_its_ports():

@@ -25,7 +25,14 @@ class Gateway:
 
     def __init__(self, is_configured: bool) -> None:
         self.is_present = is_configured
+        self.has_tenants = False
+        """The gateway's script asks this as it starts, and lets the gateway compare prompts only if there are none."""
         self._asked_at: float | None = None
+
+    def set_tenants(self, has_tenants: bool) -> None:
+        if has_tenants and not self.has_tenants and self._asked_at:
+            log.warning("gateway_predates_tenants", hint="restart the gateway, so that it stops comparing prompts")
+        self.has_tenants = has_tenants
 
     def on_asked_for_load(self, headers: Mapping[str, str]) -> None:
         if "user-agent" in headers:

@@ -151,6 +151,7 @@ class Proxy:
 
     def set_classes(self, classes: Classes) -> None:
         self._callers = Callers(self._settings.engine_api_key, classes, self._settings.target_wait_s)
+        self.gateway.set_tenants(classes.has_tenants)
         self.classes = {TrafficClass().name: TrafficClass()} | classes.by_name
         self._loop.set_classes(self.classes.values())
         for name in self.classes:

@@ -120,7 +120,7 @@ class Replica:
 
     async def _ready(self, _: Request) -> Response:
         is_ready = self._health.engine_ready and not self._holding.is_draining
-        return json_response({"ready": is_ready}, 200 if is_ready else 503)
+        return json_response({"ready": is_ready, "has_tenants": self._gateway.has_tenants}, 200 if is_ready else 503)
 
     async def _loads(self, request: Request) -> Response:
         self._gateway.on_asked_for_load(request.headers)
