@@ -11,7 +11,7 @@ from aginfer.lab.simulator.report import Run, save_plot
 
 LINES = {
     "aginfer --kv-codec q6": ("sweep-q6.json", "aginfer"),
-    "aginfer": ("sweep.json", "aginfer"),
+    "aginfer": ("sweep-defaults.json", "aginfer"),
     "SGLang, shortest prefill first": ("sweep.json", "tuned-stock"),
     "SGLang, hrrn": ("sweep.json", "hrrn"),
     "SGLang, first come": ("sweep.json", "write-back"),
