@@ -330,6 +330,7 @@ def test_figures_stand_in_for_an_architecture_and_override_a_config(config):
 def test_a_field_that_is_not_understood_and_could_change_a_size_gets_a_note():
     [note] = model(LLAMA | {"num_loops": 2, "new_pattern": "LLG", "new_eps": 1e-6, "new_part": False}).notes
     assert ": num_loops, new_pattern. " in note
+    assert not model(LLAMA | {"transformers.js_config": {"dtype": "q4"}}).notes
 
 
 def test_a_list_of_modules_that_is_not_understood_gets_a_note_if_the_weights_were_counted():

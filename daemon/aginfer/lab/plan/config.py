@@ -30,7 +30,7 @@ _HARMLESS = re.compile(
     r"|^mtp_|^hc_|^chunk_size|expand$|^mamba_chunk|^use_mamba_kernels$|^max_window_layers$|^qk_head_dim$|^index_share"
     r"|^query_pre_attn_scalar$|^swa_num_attention_heads$|^num_kv_shared_layers$|^original_max|scal|sink|limit|^time_step"
     r"|^attn_output_gate$|^use_grouped_topk$|^num_expert_group$|^moe_renormalize$|^mla_use_nope$|^tie_|^is_llama_config$"
-    r"|temperature|overlap$|^index_local_blocks$"
+    r"|temperature|overlap$|^index_local_blocks$|^transformers"
 )
 """Fields that are known to change no size, or none by more than a rounding error."""
 
