@@ -117,6 +117,12 @@ class EngineClient(Client):
         assert not reply["skipped"], reply
         await self.settled()
 
+    async def until_hinted(self, after=0):
+        async def has_a_later_stamp():
+            return (await self.state())["max_stamp"] > after
+
+        await until(has_a_later_stamp, "a hint has arrived")
+
     async def hint(self, values, ttl_s=60, stamp=None):
         stamp = (await self.state())["max_stamp"] + 1 if stamp is None else stamp
         hints = [{"program": name, "value": value, "stamp": stamp, "ttl_s": ttl_s} for name, value in values.items()]

@@ -34,7 +34,7 @@ async def check_they_schedule(daemon, engine):
     prompts = {f"p{number}": tokens(SIZE + 3) for number in range(15)}
     answers = {name: await daemon.turn(name, prompt) for name, prompt in prompts.items()}
     await until(lambda: daemon.metric("migrations_total", outcome="applied"), "the daemon has migrated")
-    assert (await engine.state())["max_stamp"] > stamp, "no hint arrived"
+    await engine.until_hinted(after=stamp)
     for name, prompt in prompts.items():
         again = await daemon.turn(name, prompt)
         assert again.cached == SIZE and again.same_as(answers[name])

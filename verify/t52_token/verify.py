@@ -103,7 +103,8 @@ async def stage_plain_sglang_and_a_daemon_that_start_at_once_agree():
         async with DaemonClient(daemon_url, token) as daemon, EngineClient(engine_url, token) as client:
             await daemon.turn("p", tokens(960))
             await until(lambda: daemon.metric("webhook_events_total"), "the daemon has taken a webhook")
-            assert (await client.state())["max_stamp"] and not await daemon.metric("outbound_failures_total")
+            await client.until_hinted()
+            assert not await daemon.metric("outbound_failures_total")
         with Process([*AGINFER, "doctor", "--engine-url", engine_url], env) as doctor:
             assert doctor.popen.wait(60) == 0
         assert token not in engine.log + sidecar.log + doctor.log
