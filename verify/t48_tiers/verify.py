@@ -139,6 +139,8 @@ async def check_a_paused_engine_can_be_flushed_in_mid_load(scene):
     async with scene.decoding():
         turn = await scene.loading("a", prompt)
         await scene.engine.call("POST", "/pause_generation", {"mode": "retract"})
+        # SGLang answers before its scheduler has paused. The reply in progress then joins the turn in the queue.
+        await scene.queues(2)
         scene.release()
         await scene.engine.flush()
         assert await scene.engine.resident("a") == 0
