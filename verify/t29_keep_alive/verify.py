@@ -355,8 +355,17 @@ async def stage_the_sdks_get_the_real_engines_reply_or_error_after_keep_alives()
 
     async with stack(shared_engine(), "--keepalive-after-s", 0.001) as (daemon, engine):
         fits, overflows = words(300), words(3 * HBM_TOKENS)
+        # An engine that was given by its URL is not ours to stop.
+        send_engine = process.popen.send_signal if (process := shared_engine().process) else lambda _: None
         for route in ROUTES:
-            reply = await daemon.post(route, json=request_body(route, words(300), stream=True))
+            # A running engine can send its first event before the first keep-alive is due.
+            send_engine(signal.SIGSTOP)
+            try:
+                async with daemon.stream("POST", route, json=request_body(route, words(300), stream=True)) as reply:
+                    send_engine(signal.SIGCONT)
+                    await reply.aread()
+            finally:
+                send_engine(signal.SIGCONT)
             assert reply.content.startswith(KEEP_ALIVES[route]), route
         async with sdk_streams(engine) as direct, sdk_streams(daemon, originator="codex_exec") as relayed:
             for theirs, ours in zip(direct, relayed, strict=True):
