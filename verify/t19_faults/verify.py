@@ -107,10 +107,7 @@ async def stage_a_restarted_daemon_keeps_programs_warm():
         await engine.hint({"warm": -1.0}, ttl_s=600, stamp=stamp)
         await rig.kill_and_restart_daemon()
 
-        async def overruled():
-            return (await engine.state())["max_stamp"] > stamp
-
-        await until(overruled, "the new daemon's hints have arrived")
+        await engine.until_hinted(after=stamp)
         for _ in range(7):
             await engine.turn(None, tokens(HBM_TOKENS // 2), 1)
         answer = await daemon.turn("warm", prompt)

@@ -356,7 +356,7 @@ async def stage_the_sdks_get_the_real_engines_reply_or_error_after_keep_alives()
     async with stack(shared_engine(), "--keepalive-after-s", 0.001) as (daemon, engine):
         fits, overflows = words(300), words(3 * HBM_TOKENS)
         # An engine that was given by its URL is not ours to stop.
-        send_engine = process.popen.send_signal if (process := shared_engine().process) else lambda _: None
+        send_engine = process.signal_all if (process := shared_engine().process) else lambda _: None
         for route in ROUTES:
             # A running engine can send its first event before the first keep-alive is due.
             send_engine(signal.SIGSTOP)
