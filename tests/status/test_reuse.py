@@ -47,7 +47,7 @@ class Stock(PageWorld):
             )
         state = self.loop.shadow.state()
         view = EstimatedView(state, now, self.counts, self.counted_at, self.reports_hits)
-        view.stretch = self.loop.shadow.scale
+        view.real_sizes = self.loop.shadow.real_sizes
         self.loop.on_view(view)
 
     def load_with(self, miss_share, *, turns=240, agents=12, others=False, other_every=1, probes=0, seed=0):
@@ -144,9 +144,10 @@ def test_a_few_requests_of_other_clients_are_noticed_by_their_tokens(other_every
     Stock().load_with(0, others=True, other_every=other_every).check_is_unknown("through the daemon")
 
 
-def test_the_tiers_are_shown_at_the_engines_size_whatever_the_daemon_makes_of_it():
+@pytest.mark.parametrize("scale", [3.0, 1.2345671, 0.2500001])
+def test_the_tiers_are_shown_at_the_engines_size_whatever_the_daemon_makes_of_it(scale):
     world = Stock().load_with(0, turns=12)
-    world.loop.shadow.scale = 3.0
+    world.loop.shadow.scale = scale
     world.elapse(4)
     shown = overview(world.loop, world.metrics.reuse, 0)["tiers"]["hbm"]["capacity_tokens"]
     assert shown == world.series()['tier_capacity_tokens{rank="0",tier="hbm"}'] == 10**6

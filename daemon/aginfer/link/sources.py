@@ -107,7 +107,7 @@ class StockSource:
                 raise
             self._asked_at, self._answered_at = now, time.monotonic()
         view = EstimatedView(self._shadow.state(), time.monotonic(), self._counts, self._asked_at, self._reports_hits)
-        view.stretch = self._shadow.scale
+        view.real_sizes = self._shadow.real_sizes
         return view, msgspec.json.encode(view.state)
 
     async def _probe(self) -> None:

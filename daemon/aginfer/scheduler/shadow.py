@@ -49,6 +49,12 @@ class ShadowCache:
         self.scale = 1.0
         """Shared prefixes make the cache seem larger. Other clients' requests and other pools make it seem smaller."""
 
+    @property
+    def real_sizes(self) -> dict[Tier, int]:
+        """Of one rank's tiers."""
+        size = self._size
+        return {"hbm": math.ceil(size.hbm_tokens / size.dp_ranks), "dram": math.ceil(size.dram_tokens / size.dp_ranks)}
+
     def start_over(self, size: CacheSize) -> None:
         """For an engine that is new, or has restarted."""
         self._size, self.scale = size, 1.0
@@ -88,7 +94,7 @@ class ShadowCache:
             """The engine deals out the requests that name no rank, as in observe mode."""
             return (context.program.number if context.dp_rank is None else context.dp_rank) % size.dp_ranks == dp_rank
 
-        hbm_tokens, dram_tokens = (math.ceil(self.scale * tokens / size.dp_ranks) for tokens in size[:2])
+        hbm_tokens, dram_tokens = (math.ceil(self.scale * tokens) for tokens in self.real_sizes.values())
         turns = [turn for turn in self._tracker.in_engine if is_here(turn.context)]
         running = {turn.context: turn.prompt_tokens for turn in turns}
         units = [Unit(each.id, None, tokens, ("hbm",), (each.id,), True) for each, tokens in running.items()]

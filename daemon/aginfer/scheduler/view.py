@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from aginfer.protocol import EngineState, RankState, Unit
+from aginfer.protocol import EngineState, RankState, Tier, Unit
 from aginfer.scheduler.costs import CostModel
 from aginfer.scheduler.programs import Context, Turn
 from aginfer.scheduler.settings import PolicySettings
@@ -29,8 +29,8 @@ def unowned_tokens(rank: RankState) -> int:
 
 
 class EngineView:
-    stretch = 1.0
-    """How many times their real size the tiers are given as. An estimated cache allows for shared prefixes so."""
+    real_sizes: dict[Tier, int] | None = None
+    """Those of one rank's tiers, if the state has others. An estimated cache is stretched for shared prefixes."""
 
     def __init__(self, state: EngineState, read_at: float) -> None:
         """`read_at` is when the state was asked for, so whatever happened before then is in it."""

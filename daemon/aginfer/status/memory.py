@@ -19,8 +19,10 @@ _FASTEST_FIRST: tuple[Tier, ...] = ("hbm", "dram", "disk")
 
 def real_tiers(view: EngineView, rank: RankState) -> dict[Tier, TierUsage]:
     """At the sizes that the engine gave."""
+    if not (sizes := view.real_sizes):
+        return rank.tiers
     return {
-        tier: TierUsage(*(round(tokens / view.stretch) for tokens in astuple(usage)))
+        tier: TierUsage(*(round(tokens * sizes[tier] / max(1, usage.capacity_tokens)) for tokens in astuple(usage)))
         for tier, usage in rank.tiers.items()
     }
 
