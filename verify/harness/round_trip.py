@@ -8,6 +8,7 @@ from harness.clients import tokens
 DOWN, UP = (["dram"], ["hbm"]), (["hbm"], ["dram"])
 TO_DISK, FROM_DISK = (["disk"], ["hbm", "dram"]), (["dram"], [])
 DROP = ([], ["hbm", "dram", "disk"])
+_MOST_ROUNDS = 8
 
 
 class Pair:
@@ -98,8 +99,11 @@ def check_accounts(state):
             assert name == "disk" or tier["used_tokens"] <= tier["capacity_tokens"]
 
 
-async def fuzz(engine, seed, steps):
-    """Random turns, migrations, hints and ends, three at a time, over a tree of prompts that outgrows both pools."""
+async def fuzz(engine, seed, steps, covering=frozenset()):
+    """Random turns, migrations, hints and ends, three at a time, over a tree of prompts that outgrows both pools.
+
+    No seed fixes how the three interleave, so further rounds of `steps` follow until it has met all in `covering`.
+    """
     rng = random.Random(seed)
     systems = [tokens(length, f"{seed}-system-{length}") for length in (40, 300, 520)]
     prompts = []
@@ -151,7 +155,12 @@ async def fuzz(engine, seed, steps):
         for action in rng.choices([turn, migrate, hint, mark], [9, 8, 2, 1], k=steps // 3):
             await action(rng)
 
-    await asyncio.gather(*(worker(random.Random(f"{seed}-{number}")) for number in range(3)))
+    workers = [random.Random(f"{seed}-{number}") for number in range(3)]
+    for _ in range(_MOST_ROUNDS):
+        await asyncio.gather(*map(worker, workers))
+        if covering <= counts.keys():
+            break
+    assert covering <= counts.keys(), counts
     await engine.settled()
 
     # With every unit dropped, what is left in each pool must be exactly what the tree calls unowned.

@@ -146,8 +146,7 @@ async def stage_latents_with_a_disk_and_late_copies():
             async with own.client() as engine:
                 await round_trip(engine, system_tokens=320)
         async with own.client() as engine:
-            counts = await fuzz(engine, seed=0, steps=120)
-            assert {"dram hits", "disk hits"} <= counts.keys(), counts
+            await fuzz(engine, seed=0, steps=120, covering={"dram hits", "disk hits"})
 
 
 async def stage_a_load_waits_for_its_writer_and_ends_with_it():
