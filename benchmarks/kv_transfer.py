@@ -126,6 +126,14 @@ def milliseconds(work: Copy) -> float:
     return statistics.median(once() for _ in range(REPEATS))
 
 
+def asking_ms(work: Copy) -> float:
+    """How long the caller is held. The scheduler starts no step meanwhile."""
+    gpu.synchronize()
+    started = time.perf_counter()
+    work()
+    return 1e3 * (time.perf_counter() - started)
+
+
 class Decoding:
     """Stands for other requests: a batch of 16 through as many weights as a 7B model has."""
 
@@ -163,7 +171,7 @@ class Table:
         self._pinned = torch.empty(sizes[-1], TOKEN_BYTES, dtype=torch.uint8, pin_memory=not IS_REHEARSAL)
         self._on_gpu = torch.empty_like(self._pinned, device=DEVICE)
         print("Cells are milliseconds, GB/s on the bus, and the time over SGLang's.")
-        print(f"| Copy | Way | {' | '.join(map(str, sizes))} | Decoding beside it |")
+        print(f"| Copy | Way | {' | '.join(map(str, sizes))} | Decoding beside it | Ms to ask for it |")
 
     def plain(self, tokens: int) -> tuple[Copy, Copy]:
         there, here = self._pinned[:tokens], self._on_gpu[:tokens]
@@ -178,7 +186,8 @@ class Table:
                 stock_ms = self._stock_ms.setdefault((way, tokens), ms)
                 cells.append(f"{ms:.2f}, {tokens * token_bytes / ms / 1e6:.1f}, {ms / stock_ms:.2f}")
             steps_ms = [self._others.step_ms(each(self._sizes[-1])[index]) for each in (copies, self.plain)]
-            print(f"| {name} | {way} | {' | '.join(cells)} | {steps_ms[0] / steps_ms[1]:.2f} |", flush=True)
+            cells += f"{steps_ms[0] / steps_ms[1]:.2f}", f"{asking_ms(copies(self._sizes[-1])[index]):.1f}"
+            print(f"| {name} | {way} | {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
