@@ -26,6 +26,14 @@ const observer = new MutationObserver(() => done(observer.disconnect()));
 observer.observe(document, { subtree: true, childList: true, attributes: true });
 setTimeout(() => done(observer.disconnect()), 2000);
 """
+_CLICK = """
+const target = document.querySelector(arguments[0]);
+target.scrollIntoView({ block: "center" });
+const { x, y, width, height } = target.getBoundingClientRect();
+const isOnTop = target.contains(document.elementFromPoint(x + width / 2, y + height / 2));
+if (isOnTop) target.click();
+return isOnTop;
+"""
 _ROWS = """
 const text = (row, part) => row.querySelector(part).innerText;
 const rows = [...document.querySelectorAll("#programs tr")];
@@ -82,10 +90,13 @@ class Page:
         return await asyncio.to_thread(self.driver.execute_script, source, *arguments)
 
     async def click(self, selector):
-        await asyncio.to_thread(lambda: self.driver.find_element("css selector", selector).click())
+        """It aims and clicks in one step, since a refresh between the two can move the target."""
+        await self._find(selector)
+        assert await self.script(_CLICK, selector), f"{selector} is covered"
 
     async def choose(self, selector, value):
-        await self.click(f"{selector} option[value='{value}']")
+        menu = await self._find(selector)
+        await asyncio.to_thread(lambda: menu.find_element("css selector", f"option[value='{value}']").click())
 
     async def reload(self):
         await asyncio.to_thread(self.driver.refresh)
@@ -93,7 +104,7 @@ class Page:
     async def type(self, selector, text):
         """In place of what the field has."""
         keys = Keys.CONTROL + "a" + Keys.NULL, Keys.DELETE, text, Keys.ENTER
-        await asyncio.to_thread(lambda: self.driver.find_element("css selector", selector).send_keys(*keys))
+        await asyncio.to_thread((await self._find(selector)).send_keys, *keys)
 
     async def text(self, selector="body"):
         source = (
@@ -137,6 +148,11 @@ class Page:
             if folder := os.environ.get("VERIFY_SCREENSHOTS"):
                 await self._photograph(Path(folder) / f"{name}-{width_px}-{scheme}.png", width_px)
             assert await self.script(_FAULTS, width_px) == [], (width_px, scheme, await self.script(_FAULTS, width_px))
+
+    async def _find(self, selector):
+        """Most of the page is hidden until its first refresh."""
+        source = "const found = document.querySelector(arguments[0]); return found?.checkVisibility() && found"
+        return await until(lambda: self.script(source, selector), f"{selector} is shown")
 
     async def _until(self, condition, what, timeout_s=30.0):
         async def holds():
