@@ -275,7 +275,7 @@ async def stage_a_stream_that_has_begun_is_served_through_a_drain():
 
 async def stage_a_stopping_daemon_begins_no_stream():
     """The turn is in the engine's queue when the drain runs out, and its client can still be told to retry."""
-    flags = "--keepalive-after-s", 2, "--drain-s", 2.5
+    flags = "--keepalive-after-s", 4, "--drain-s", 4.5
     async with fake_engine() as engine, run_daemon(engine.url, *flags, healthy=False) as daemon:
         engine.generate, client = scripted(asyncio.Queue()), Listener(daemon, ROUTES[0])
         await until(lambda: engine.requests, "the turn is in the engine")
@@ -287,7 +287,7 @@ async def stage_a_stopping_daemon_begins_no_stream():
 async def stage_langchain_waits_longer_than_its_limit_between_chunks():
     async with busy_stack(*QUICK) as (daemon, engine):
         engine.generate, url = says_hi, str(daemon.base_url.join("/v1"))
-        model = ChatOpenAI(model="default", base_url=url, api_key="key", max_retries=0, stream_chunk_timeout=2)
+        model = ChatOpenAI(model="default", base_url=url, api_key="key", max_retries=0, stream_chunk_timeout=4)
 
         async def read():
             async with model.root_async_client:
@@ -295,7 +295,7 @@ async def stage_langchain_waits_longer_than_its_limit_between_chunks():
 
         turn = asyncio.create_task(read())
         await until(lambda: daemon.metric("held_requests"), "the turn is held")
-        await asyncio.sleep(2.5)
+        await asyncio.sleep(4.5)
         await daemon.call("PUT", "/aginfer/mode", {"mode": "observe"})
         assert await turn == "Hi"
 
