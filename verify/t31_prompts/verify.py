@@ -71,9 +71,13 @@ async def stage_on_a_full_engine_only_the_same_prompt_passes():
         def turn(*messages, **fields):
             return daemon.post(ROUTE, json=CHAT | {"messages": messages, "program_id": "p"} | fields)
 
-        await turn(user([block(text, **MARK)]))
+        size_tokens = (await turn(user([block(text, **MARK)]))).json()["usage"]["prompt_tokens"]
+        unit = {"hash": "h", "parent": None, "tokens": size_tokens, "tiers": ["dram"], "programs": ["p"]}
+        engine.state["ranks"][0]["units"] = [unit | {"locked": False}]
+        await daemon.has_read_the_state()
         await daemon.call("PUT", "/aginfer/mode", {"mode": "active"})
         assert (await turn(user(text), user("More."))).status_code == 200
+        assert await daemon.metric("gate_wait_seconds_count", grounds="warm") == 1
         for fields in ({"cache_salt": "s"}, {"lora_path": "a"}, {"model": "default:a"}):
             held = asyncio.create_task(turn(user(text), user("More."), user("And more."), **fields))
             await until(lambda: daemon.is_in_state("p", "paused"), f"the turn with {fields} is held")
