@@ -60,6 +60,9 @@ class DiskLru:
         self._living: set[str] = set()
         self._trim_at = math.inf
         self._lock = threading.Lock()
+        self._leaving: set[str] = set()
+        """Files that a write has picked to make room, and may not have removed yet."""
+        self._have_left = threading.Condition(self._lock)
         self.used_bytes = 0
         """With the writes in flight."""
         self.replicas_seen = 1
@@ -120,6 +123,7 @@ class DiskLru:
             self.used_bytes += size_bytes
             while self._sizes and (self.used_bytes > share.cap_bytes or (is_short and not victims)):
                 victims.append(self._take_oldest())
+            self._leaving.update(name for name, _ in victims)
             fits = self.used_bytes <= share.cap_bytes and bool(victims or not is_short)
         try:
             # One of the draft's size becomes it, since freeing blocks is as slow as writing them.
@@ -129,6 +133,10 @@ class DiskLru:
         except OSError:
             self.abort(draft, size_bytes)
             raise
+        finally:
+            with self._lock:
+                self._leaving.difference_update(name for name, _ in victims)
+                self._have_left.notify_all()
         return draft
 
     def commit(self, draft: Path, name: str, size_bytes: int) -> None:
@@ -160,6 +168,9 @@ class DiskLru:
     def touch(self, name: str) -> bool:
         """Make it the last to go, after a restart too. Returns whether it is there."""
         with self._lock:
+            # A write would take a file that is about to go for its page, and skip it.
+            while name in self._leaving:
+                self._have_left.wait()
             if name in self._sizes:
                 self._sizes.move_to_end(name)
         try:

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import errno
 import os
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -89,6 +90,30 @@ def test_a_batch_does_not_lose_one_of_its_pages_to_make_room_for_another(start):
         oldest = keys[0]
         assert all(rank.write([new, oldest])) and rank.kept([new, oldest]) == [new, oldest]
         keys = rank.kept([*keys[1:], new, oldest])
+
+
+def test_a_page_that_is_on_its_way_out_is_written_anew(start, monkeypatch):
+    """One thread has picked the file to write over and not yet moved it, when another is given its page to write."""
+    (rank := start(2)).fill("ab")
+    is_picked, is_found = threading.Event(), threading.Event()
+
+    def remove(victims, draft, stock=rank.store._lru._remove):
+        if not is_picked.is_set():
+            is_picked.set()
+            # Time for the other thread to go wrong.
+            is_found.wait(0.2)
+        stock(victims, draft)
+
+    def write(page, *args, stock=rank.store._write):
+        if page.key != "a":
+            return stock(page, *args)
+        is_written = is_picked.wait(30) and stock(page, *args)
+        is_found.set()
+        return is_written
+
+    monkeypatch.setattr(rank.store._lru, "_remove", remove)
+    monkeypatch.setattr(rank.store, "_write", write)
+    assert rank.write("ca") == [True, True] and rank.read("abc") == [True, False, True]
 
 
 def test_erased_pages_give_up_their_room_and_can_be_written_again(start, folder):
