@@ -16,6 +16,7 @@ from aginfer.protocol import FURTHER_DISKS_VARIABLE, WEAR_VARIABLE  # noqa: E402
 from aginfer_sglang.adapter import disk  # noqa: E402
 from aginfer_sglang.adapter.capacity import coded_pool  # noqa: E402
 from aginfer_sglang.codec.layout import Layout, Plane  # noqa: E402
+from aginfer_sglang.store import store  # noqa: E402
 from aginfer_sglang.store.identity import EngineName  # noqa: E402
 
 PAGE = 16
@@ -27,6 +28,8 @@ def start(tmp_path, monkeypatch):
     monkeypatch.setattr(disk, "get_parallel", lambda: SimpleNamespace(dp_size=1, dp_rank=0))
     for variable in (WEAR_VARIABLE, FURTHER_DISKS_VARIABLE):
         monkeypatch.delenv(variable, raising=False)
+    # A first write waits for as long as this for the folder to be counted.
+    monkeypatch.setattr(store, "_UPKEEP_S", 60)
     name, tiers = EngineName(), []
 
     def start(rank=0, ranks=1, folder=tmp_path):
@@ -95,7 +98,7 @@ def test_drives_share_the_pages_and_a_restart_finds_them_in_any_order(start, tmp
 
     tier, memory = on("d", "a", "b:c")
     assert all(tier.batch_get_v1(KEYS, SLOTS)) and memory.equal((SLOTS // PAGE).byte())
-    shutil.rmtree(tmp_path / "d")
+    shutil.rmtree((tmp_path / "d").rename(tmp_path / "lost"))
     assert 0 < sum(tier.batch_get_v1(KEYS, SLOTS)) < len(KEYS)
 
 

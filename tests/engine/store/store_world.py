@@ -1,10 +1,12 @@
 """What the tests of the page store share."""
 
+import contextlib
 import ctypes
 import hashlib
 import os
 import threading
 import time
+from unittest import mock
 
 from aginfer_sglang.store.page_file import file_bytes
 from aginfer_sglang.store.store import Page
@@ -94,3 +96,15 @@ class Gate:
         self.reached.set()
         assert self.opened.wait(30)
         return self.function(*args)
+
+    @contextlib.contextmanager
+    def outlasting(self, pool):
+        """The pool runs out of patience soon after a job has come here, however late that is."""
+
+        def start(jobs, stock=pool.start):
+            batch = stock(jobs)
+            assert self.reached.wait(30)
+            return batch
+
+        with mock.patch.multiple(pool, start=start, _patience_s=0.05):
+            yield

@@ -10,7 +10,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from aginfer_sglang.store import store as store_module
 from store_world import (
     BLANK,
     FILE_BYTES,
@@ -78,8 +77,9 @@ def test_old_pages_make_room_when_the_file_system_fills_before_the_cap(start, fo
 
 
 def test_a_full_file_system_on_which_deleting_frees_nothing_keeps_most_pages(start, monkeypatch):
-    monkeypatch.setattr(store_module, "_UPKEEP_S", 60)
     (rank := start(100)).fill(range(20))
+    # Each probe would delete one more.
+    monkeypatch.setattr(rank.store, "_probe", lambda: None)
     monkeypatch.setattr(os, "writev", failing(errno.ENOSPC))
     assert not any(rank.write([key]) == [True] for key in "abcdef")
     assert rank.kept(range(20)) == [*range(4, 20)] and "full" in rank.store.fault
@@ -117,6 +117,9 @@ def test_the_cap_holds_again_whichever_engine_outlives_the_others(start, folder,
     engines = {name: start(kind=KIND if name == "a" else kind) for name in order}
     engines["a"].fill(range(10))
     for name in "bc":
+        # It counts the folder again once another has gone, and takes no write meanwhile.
+        eventually(lambda: not engines[name].store._lru.has_orphans)  # noqa: B023
+        engines[name].await_count()
         engines[name].fill([f"{name}{number}" for number in range(10)])
         engines[name].store.close()
         eventually(lambda: len(files(folder)) == 10)
@@ -176,9 +179,10 @@ def test_a_full_store_forgets_no_file_while_its_folder_is_out_of_reach(start, fo
 
 @pytest.mark.parametrize(("call", "action"), [("readv", "read"), ("writev", "write")])
 def test_callers_do_not_wait_out_a_stall_and_the_store_rejoins_by_itself(start, hold, call, action):
-    (rank := start(patience_s=0.3)).fill("a")
+    (rank := start()).fill("a")
     gate = hold(call)
-    assert getattr(rank, action)("a" if action == "read" else "b") == [False]
+    with gate.outlasting(rank.store._readers if action == "read" else rank.store._writers):
+        assert getattr(rank, action)("a" if action == "read" else "b") == [False]
     assert rank.store.fault == "the disk does not answer"
     assert rank.read("a") == rank.write("c") == [False] and rank.kept("a") == []
     rank.store.erase(rank.pages("x"))
@@ -188,17 +192,19 @@ def test_callers_do_not_wait_out_a_stall_and_the_store_rejoins_by_itself(start, 
 
 
 def test_a_read_that_lands_after_it_was_given_up_leaves_the_callers_memory_alone(start, hold):
-    (rank := start(patience_s=0.3)).fill("a")
+    (rank := start()).fill("a")
     gate = hold("readv")
-    assert rank.read("a") == [False] and gate.reached.is_set()
+    with gate.outlasting(rank.store._readers):
+        assert rank.read("a") == [False] and gate.reached.is_set()
     gate.opened.set()
     rank.await_health()
     assert rank.buffers[0].raw == BLANK
 
 
 def test_a_write_that_starts_after_it_was_given_up_takes_nothing_from_the_callers_memory(start, hold):
-    rank, gate = start(patience_s=0.3), hold("utime")
-    assert rank.write("a") == [False]
+    rank, gate = start(), hold("utime")
+    with gate.outlasting(rank.store._writers):
+        assert rank.write("a") == [False]
     gate.opened.set()
     rank.await_health()
     assert rank.kept("a") == []
