@@ -1,12 +1,18 @@
 import asyncio
+import contextlib
 import json
+import math
 import socket
+import time
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 from click.testing import CliRunner
 
+from aginfer.lab.bench import command
 from aginfer.lab.bench.client import _read_stream, connect
 from aginfer.lab.bench.command import bench
 from aginfer.lab.bench.records import TurnRecord
@@ -21,6 +27,26 @@ USAGE = b'data: {"choices":[],"usage":{"prompt_tokens":50,"prompt_tokens_details
 KEEP_ALIVE = b'data: {"id":"%b","choices":[{"index":0,"delta":{},"finish_reason":null}]}\n\n' % KEEP_ALIVE_ID.encode()
 DONE = b"data: [DONE]\n\n"
 BRIEF = "--warmup-s", "0", "--window-s", "0.5"
+
+
+class PatientLoop(asyncio.SelectorEventLoop):
+    """Its clock stands until each slot's first turn is answered, or held. So no stall can empty a brief window."""
+
+    def __init__(self, is_held):
+        self._is_held, self._records, self._slots, self._started_at = is_held, [], math.inf, None
+        super().__init__()
+
+    def time(self):
+        is_ready = len(self._records) >= self._slots
+        if self._started_at is None and is_ready and (self._is_held or None not in (r.done_s for r in self._records)):
+            self._started_at = time.monotonic()
+        return 0.0 if self._started_at is None else time.monotonic() - self._started_at
+
+    def replay(self, workload, client, salt, records):
+        self._records, self._slots = records, len(workload.slots())
+        replay = Replay(workload, client, salt, records)
+        replay.now_s = self.time
+        return replay
 
 
 class Server:
@@ -44,7 +70,12 @@ class Server:
 
     def bench(self, *args, path=""):
         args = ["--ramp-s", "0", *(() if "--job-s" in args else BRIEF), *map(str, args)]
-        return self.run(lambda url: asyncio.to_thread(CliRunner().invoke, bench, ["--url", url + path, *args]))
+        with contextlib.ExitStack() as stack:
+            if not {"--job-s", "--trace"} & set(args):
+                loop = stack.enter_context(contextlib.closing(PatientLoop(is_held=self._hold_until > 1)))
+                runner = SimpleNamespace(run=loop.run_until_complete)
+                stack.enter_context(mock.patch.multiple(command, uvloop=runner, Replay=loop.replay))
+            return self.run(lambda url: asyncio.to_thread(CliRunner().invoke, bench, ["--url", url + path, *args]))
 
     async def _models(self, _request):
         return web.json_response({"data": [{"id": "mock"}]})
