@@ -166,13 +166,13 @@ async def stage_a_fault_after_a_keep_alive_is_retried():
 
 @isolated(clients)
 async def stage_a_tool_call_after_keep_alives_is_run():
+    async def answer_late(request):
+        await asyncio.sleep(0.5)
+        await until(lambda: tap.kept_alive, "the client has had a keep-alive")
+        return await session.answer(request)
+
     for client in CLIENTS:
         session = Session(client, client.run_command(COMMAND))
-
-        async def answer_late(request, session=session):
-            await asyncio.sleep(0.5)
-            return await session.answer(request)
-
         async with kept_alive(answer_late, lambda: True) as tap, session.running(tap.url):
             pass
         _, after_the_call = session.of_kind("main")
