@@ -33,11 +33,13 @@ async def stage_overload_shows_in_health_and_metrics():
         held = [await send(daemon, f"cold{number}") for number in range(6)]
 
         async def is_overloaded():
-            return (await daemon.call("GET", "/health"))["state"] == "overloaded"
+            # The load is rounded, so it passes 1 a little after the state has changed.
+            return (await daemon.call("GET", "/health"))["load"] > 1
 
         await until(is_overloaded, "the line has been counted")
         health = await daemon.call("GET", "/health")
-        assert health["status"] == "ok" and health["load"] > 1 and await daemon.metric("load") > 1
+        assert (health["status"], health["state"]) == ("ok", "overloaded")
+        assert health["load"] > 1 and await daemon.metric("load") > 1
         assert await daemon.metric("class_held_requests", **{"class": "default"}) == 6
         assert all(program["held_for"] for program in (await daemon.programs()).values() if program["held_s"])
         for request in held:
@@ -56,6 +58,11 @@ async def stage_a_retry_keeps_its_place_and_a_higher_priority_goes_first():
         impatient.cancel()
         await until(lambda: daemon.is_in_state("early", "acting"), "its client has left")
         others = await send(daemon, "early", "retry"), await send(daemon, "urgent", priority=100)
+
+        async def is_first_in_line():
+            return (await daemon.programs())["urgent"]["held_for"] == "hbm_locked"
+
+        await until(is_first_in_line, "a pass has put the line in order")
         engine.finish.set()
         await asyncio.gather(patient, *others)
         assert served(engine) == ["urgent", "retry", "later"]
@@ -64,8 +71,10 @@ async def stage_a_retry_keeps_its_place_and_a_higher_priority_goes_first():
 async def stage_a_class_has_its_own_target():
     async with busy_stack("--classes", CLASSES) as (daemon, engine):
         batch = await hold(daemon, ROUTES[0], "batch")
-        person = await send(daemon, "human", headers={"x-aginfer-class": "interactive"})
-        assert (await person).is_success and served(engine) == ["human"] and not batch.done()
+        body = request_body(ROUTES[0], "human" * 4000) | {"program_id": "human"}
+        person = await daemon.post(ROUTES[0], json=body, headers={"x-aginfer-class": "interactive"})
+        assert person.is_success and int(person.headers["x-aginfer-wait-ms"]) >= 2000
+        assert served(engine) == ["human"] and not batch.done()
         assert await daemon.metric("class_turns_total", **{"class": "interactive", "outcome": "served"}) == 1
         assert await daemon.metric("first_token_seconds_count", **{"class": "interactive"}) == 1
         engine.finish.set()
