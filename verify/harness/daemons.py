@@ -31,14 +31,18 @@ class DaemonClient(Client):
             return (await self.get(path)).status_code == 200
         return False
 
+    async def has_counted(self, name, more):
+        wanted = await self.metric(name) + more
+
+        async def has_risen():
+            return await self.metric(name) >= wanted
+
+        await until(has_risen, f"{name} has risen by {more}")
+
     async def has_read_the_state(self):
-        """As it is from now on. A reading that is under way may be of an earlier one."""
-        before = await self.metric("state_read_seconds_count")
-
-        async def has_read_twice():
-            return await self.metric("state_read_seconds_count") >= before + 2
-
-        await until(has_read_twice, "the daemon has read the state")
+        """As it is from now on. A reading that is under way may be of an earlier one, and the gate needs a pass."""
+        await self.has_counted("state_read_seconds_count", 2)
+        await self.has_counted("policy_pass_seconds_count", 1)
 
     async def settled(self):
         async def quiet():
