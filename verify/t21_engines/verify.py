@@ -3,7 +3,6 @@
 import itertools
 import os
 
-from aginfer.cli.doctor.memory import available_bytes
 from aginfer.protocol import PROGRAM_HEADER, program_of_context
 from harness.clients import tokens
 from harness.daemons import stack
@@ -144,9 +143,10 @@ async def stage_data_parallel():
 
 async def stage_data_parallel_replicas_share_the_hosts_memory():
     """A budget too small for one pool of the default size, so that each replica takes all that it is offered."""
-    room_bytes, budget_bytes = available_bytes() - (1 << 30), 4_000_000
+    room_bytes, reserve_bytes, budget_bytes = 3 << 30, 1 << 30, 4_000_000
+    memory = {"VERIFY_SITE": "steady_memory", "VERIFY_AVAILABLE_BYTES": str(room_bytes + reserve_bytes)}
     flags = "--dp-size", 2, "--hicache-host-memory-fraction", budget_bytes / room_bytes
-    with own_engine(*flags, env=A_CORE_A_RANK | NO_DISK) as own:
+    with own_engine(*flags, env=A_CORE_A_RANK | NO_DISK | memory) as own:
         async with own.client() as engine:
             state = await engine.state()
     pools = [rank["tiers"]["dram"]["capacity_tokens"] * state["bytes_per_token"] for rank in state["ranks"]]
