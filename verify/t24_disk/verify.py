@@ -96,13 +96,13 @@ async def check_the_overflow_returns_to_a_hit(own):
             assert again.same_as(first[name])
         read_s, write_s = [await daemon.metric("disk_token_seconds", direction=way) for way in ("read", "write")]
         assert read_s > 0 and write_s > 0
-        return f"{len(on_disk)} of {len(names)} on disk; tokens a second: {1 / read_s:,.0f} in, {1 / write_s:,.0f} out"
+        return f"{len(on_disk)} of {len(names)} on disk"
 
 
 async def stage_programs_that_memory_cannot_hold_return_to_a_hit():
     """The daemon uses a disk only if that is quicker than rebuilding, which with the usual tiny model it is not."""
     only_with_all_engines()
-    with own_engine(model=random_model("heavy")) as own:
+    with own_engine(model=random_model("heavy"), env={"VERIFY_SITE": "quick_disk"}) as own:
         return await check_the_overflow_returns_to_a_hit(own)
 
 
