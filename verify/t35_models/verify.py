@@ -10,7 +10,7 @@ from harness.clients import EngineClient, greedy, tokens
 from harness.engines import A_CORE_A_RANK, HBM_TOKENS, NO_DISK, SMALL_STATE_POOL, SMALL_WINDOW_POOL, in_place_of_shared
 from harness.models import configuration_of, random_model
 from harness.round_trip import TO_DISK, check_against_transformers, fuzz, through_disk, through_dram
-from harness.stages import main, run_stages
+from harness.stages import main, run_stages, until
 
 __test__ = bool(os.environ.get("VERIFY_ALL_ENGINES"))
 FP8 = "--kv-cache-dtype", "fp8_e4m3"
@@ -44,8 +44,7 @@ async def managed(pools, *flags, steps=240, **options):
         async with own.client() as engine:
             await check_a_hint_keeps_what_lru_evicts(engine)
         async with own.client() as engine:
-            counts = await fuzz(engine, seed=0, steps=steps)
-        assert {"hbm hits", "dram hits"} <= counts.keys(), counts
+            await fuzz(engine, seed=0, steps=steps, covering={"hbm hits", "dram hits"})
 
 
 async def stage_fp8():
@@ -149,6 +148,12 @@ async def stage_several_tokenizer_workers():
         async with own.client() as engine:
             await engine.hint({"a": 1}, stamp=1000)
             await engine.mark("paused", "b")
+
+            async def is_marked():
+                return "b" in (await engine.state())["paused"]
+
+            # A worker answers before the scheduler has heard, and another worker's question could get there first.
+            await until(is_marked, "the scheduler has the mark")
             seen = set()
             for _ in range(20):
                 async with EngineClient(own.url) as other:

@@ -149,7 +149,7 @@ async def stage_a_hinted_engine_takes_hints_and_no_migrations():
                 again = await daemon.turn(name, prompt)
                 assert again.cached == HBM_TOKENS // 8 and again.same_as(answers[name])
             assert (await daemon.call("GET", "/health"))["level"] == "hinted"
-            assert await daemon.metric("outbound_requests_total", endpoint="hints") > 0
+            await until(lambda: daemon.metric("outbound_requests_total", endpoint="hints"), "hints have been sent")
             assert await daemon.metric("outbound_requests_total", endpoint="migrate") == 0
 
 
