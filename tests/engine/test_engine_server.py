@@ -4,6 +4,7 @@ from unittest import mock
 from starlette.applications import Starlette
 
 from aginfer.protocol import DEFAULT_THRESHOLDS, SIDE_MARK, RankState, Support, TierUsage
+from aginfer.scheduler.settings import READ_INTERVAL_S
 from aginfer_sglang.rank.crossings import Crossings
 from aginfer_sglang.server.control import Control
 from aginfer_sglang.server.routes import routes
@@ -24,6 +25,18 @@ def test_with_no_rank_named_programs_spread_and_stay_with_their_side_calls():
     ranks = [control(2).rank_of(f"agent-{number}") for number in range(100)]
     assert 40 <= sum(ranks) <= 60 and ranks == [control(2).rank_of(f"agent-{n}{SIDE_MARK}7") for n in range(100)]
     assert control(1).rank_of("a") is None
+
+
+def test_an_engine_outlasts_sigterm_by_several_of_the_daemons_readings():
+    link, slept = mock.Mock(stopping=False), []
+
+    async def sleep(seconds):
+        slept.append(seconds * link.stopping)
+        link.stopping = len(slept) >= 100
+
+    with mock.patch("asyncio.sleep", sleep):
+        asyncio.run(Control(link, mock.Mock(), Support()).until_it_may_stop())
+    assert link.stopping and sum(slept) >= 8 * READ_INTERVAL_S
 
 
 def test_a_caller_that_leaves_in_mid_request_raises_nothing():

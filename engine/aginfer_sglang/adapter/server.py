@@ -78,6 +78,13 @@ def _(start_tasks: Hook, manager: Any) -> None:
         manager.asyncio_tasks.add(manager.event_loop.create_task(watch))
 
 
+@_seams.around(TokenizerManager, "sigterm_watchdog")
+async def _(exit_when_idle: Hook, manager: Any) -> None:
+    """An engine is idle for a moment between two turns, however many the daemon holds."""
+    await manager.aginfer_control.until_it_may_stop()
+    await exit_when_idle(manager)
+
+
 @_seams.around(TokenizerManager, "generate_request")
 def _(generate_request: Hook, manager: Any, obj: Any, request: Any = None) -> Any:
     if (

@@ -21,6 +21,7 @@ from aginfer_sglang.server.notifier import Notifier
 
 _WATCH_INTERVAL_S = 0.25
 _SCHEDULER_PATIENCE_S = 3.0
+_STOP_NOTICE_S = 3.0
 
 
 class Link(Protocol):
@@ -70,6 +71,12 @@ class Control:
             while True:
                 await self._reports(with_units=False)
                 await asyncio.sleep(_WATCH_INTERVAL_S * self._link.workers)
+
+    async def until_it_may_stop(self) -> None:
+        """After SIGTERM, the daemon needs a moment to notice, and to send in the streams that it cannot hand back."""
+        while not self.is_stopping:
+            await asyncio.sleep(_WATCH_INTERVAL_S)
+        await asyncio.sleep(_STOP_NOTICE_S)
 
     async def state(self) -> EngineState:
         reports = await self._reports(with_units=True)

@@ -62,7 +62,7 @@ _PROCESSES = {
     "srt.managers.tokenizer_manager": "print_exception_wrapper",
     "srt.managers.tokenizer_manager:TokenizerManager": """
         _dispatch_to_scheduler _handle_batch_output _result_dispatcher asyncio_tasks auto_create_handle_loop event_loop
-        generate_request gracefully_exit init_communicators is_pause is_ready last_receive_tstamp
+        generate_request gracefully_exit init_communicators is_pause is_ready last_receive_tstamp sigterm_watchdog
     """,
     "srt.model_executor.forward_mode:ForwardMode": "is_decode is_extend",
     "srt.runtime_context:ParallelContext": "dp_rank launch_world_size num_dp_ranks",
