@@ -84,6 +84,16 @@ async def stage_one_request_id_makes_a_response_for_each_key():
             assert second.headers["x-aginfer-program"] == first.headers["x-aginfer-program"]
 
 
+@contextlib.asynccontextmanager
+async def slowed(engine):
+    """So that a long reply outlasts the block, however fast the engine is."""
+    await engine.call("POST", "/slow_down", {"forward_sleep_time": 0.03})
+    try:
+        yield
+    finally:
+        await engine.call("POST", "/slow_down", {"forward_sleep_time": None})
+
+
 async def stage_a_client_that_leaves_or_cancels_ends_only_its_own_request():
     """SGLang aborts every request whose id starts with the one that it is given."""
 
@@ -105,12 +115,13 @@ async def stage_a_client_that_leaves_or_cancels_ends_only_its_own_request():
 
     async with shared_by_keys(GATED) as (daemon, engine), contextlib.AsyncExitStack() as streams:
         await daemon.call("PUT", "/aginfer/mode", {"mode": "observe"})
-        hers = [await streams.enter_async_context(running(ALICE, rid, 1000)) for rid in ("req-10", "job-10", None)]
-        engines_own_id = hers[-1][0]
-        for key in (BOB, BEARER):
-            leaving = [leave(key, rid) for rid in ("req-1", "~", engines_own_id[:1], engines_own_id)]
-            await asyncio.gather(*leaving, leave(key | {"x-override-rid": "job-1"}, "other"), cancel(key, "resp_"))
-        assert (await engine.state())["ranks"][0]["running"] >= len(hers), "hers ended before the others left"
+        async with slowed(engine):
+            hers = [await streams.enter_async_context(running(ALICE, rid, 1000)) for rid in ("req-10", "job-10", None)]
+            engines_own_id = hers[-1][0]
+            for key in (BOB, BEARER):
+                leaving = [leave(key, rid) for rid in ("req-1", "~", engines_own_id[:1], engines_own_id)]
+                await asyncio.gather(*leaving, leave(key | {"x-override-rid": "job-1"}, "other"), cancel(key, "resp_"))
+            assert (await engine.state())["ranks"][0]["running"] >= len(hers), "hers ended before the others left"
         for _, lines in hers:
             *_, last, _ = [line async for line in lines if line]
             assert json.loads(last.removeprefix("data: "))["meta_info"]["completion_tokens"] == 1000
@@ -200,7 +211,7 @@ async def stage_a_response_that_is_announced_while_held_keeps_its_id():
     """LangChain times parsed events, and the SDK's stream helper checks that a response has one id throughout."""
     path = tenants_file()
     path.write_text(f'[[class]]\nname = "default"\nmax_running = 1\n{path.read_text()}max_running = 1\n')
-    async with guarded_stack("--classes", path, "--keepalive-after-s", 0.05) as (daemon, _):
+    async with guarded_stack("--classes", path, "--keepalive-after-s", 0.05) as (daemon, engine):
         url, name = str(daemon.base_url.join("/v1")), (await daemon.call("GET", "/v1/models"))["data"][0]["id"]
         for key in (KEY, "sk-carol"):
             options = {"base_url": url, "api_key": key, "max_retries": 0, "default_headers": {"User-Agent": "mine/1.0"}}
@@ -220,7 +231,7 @@ async def stage_a_response_that_is_announced_while_held_keeps_its_id():
                 return await daemon.metric("held_requests") == 2
 
             endless = request_body("/generate", "Hi", 3500, stream=True)
-            async with model.root_async_client:
+            async with model.root_async_client, slowed(engine):
                 async with daemon.stream("POST", "/generate", json=endless, headers=bearer(key)) as occupant:
                     await anext(lines := occupant.aiter_lines())
                     turns = asyncio.gather(through_langchain(), through_the_helper())
