@@ -102,6 +102,11 @@ class Cluster(httpx.AsyncClient):
         assert reply.is_success, f"{method} {path}: {reply.text}"
         return reply.json()
 
+    async def lists(self, resource):
+        """In the document from which Helm learns the kinds. A new kind gets there a moment after it is accepted."""
+        accept = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList"
+        return f'"{resource}"' in (await self.get("/apis", headers={"accept": accept})).text
+
     async def is_ready(self):
         with contextlib.suppress(httpx.TransportError):
             return (await self.get("/readyz")).is_success

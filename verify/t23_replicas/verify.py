@@ -87,9 +87,9 @@ async def stage_an_overloaded_replica_sheds_what_it_must_and_takes_no_new_progra
         assert await homes(gateway, warm) == warm
 
         async def has_room():
-            return await full.metric("held_requests") <= 2
+            return await full.metric("held_requests") <= 2 and sum(each.done() for each in requests.values()) >= 4
 
-        await until(has_room, "what is left fits")
+        await until(has_room, "what is left fits, and the rest has been served")
         await has_reviewed(gateway, 4)
         shed = {name for name, request in requests.items() if request.done()}
         assert len(shed) == 4 and not shed & (await full.programs()).keys()

@@ -242,6 +242,7 @@ async def installed(**values):
             spec |= {"scope": "Namespaced", "versions": [version]}
             definition = {"metadata": {"name": f"{plural}.monitoring.coreos.com"}, "spec": spec}
             await cluster.call("POST", "customresourcedefinitions", definition)
+            await until(lambda plural=plural: cluster.lists(plural), f"Helm can find {plural}")
         await cluster.call("POST", "secrets", {"metadata": {"name": "aginfer"}, "stringData": SECRET})
         bearer = {"authorization": "Bearer sk-alice"}
         async with run_kubelet(cluster) as kubelet, Client(kubelet.gateway_url, None, headers=bearer) as gateway:
@@ -263,10 +264,14 @@ async def check_keys_guard_the_gateway(release):
     stranger = {"authorization": "Bearer sk-mallory"}
     assert (await release.gateway.post("/v1/chat/completions", json=CHAT, headers=stranger)).status_code == 401
     assert (await release.gateway.get("/workers")).status_code == 401
-    # The daemons read this with no key.
-    request = release.gateway.build_request("GET", "/loads")
-    request.headers.pop("authorization", None)
-    assert (await release.gateway.send(request)).json()["loads"]
+
+    async def gives_loads():
+        """The daemons read these with no key."""
+        request = release.gateway.build_request("GET", "/loads")
+        request.headers.pop("authorization", None)
+        return (await release.gateway.send(request)).json()["loads"]
+
+    await until(gives_loads, "the gateway has asked a replica for its load")
     (pod,) = (pod for pod in release.kubelet.pods.values() if "gateway" in pod.containers)
     assert await release.kubelet.passes(pod, pod.containers["gateway"]["livenessProbe"])
 

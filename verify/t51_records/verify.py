@@ -222,7 +222,7 @@ async def stage_the_id_and_the_clients_trace_pass_through_the_gateway():
         unsampled = await gateway.post(ROUTES[0], json=CHAT, headers={"traceparent": f"00-{TRACE}-{PARENT}-00"})
         for route in ROUTES:
             reply = await gateway.post(route, json=request_body(route, "Hello"), headers={"x-request-id": route})
-            assert await found(daemon, id=route) == [await record_of(daemon, reply)]
+            assert [await record_of(daemon, reply)] == await found(daemon, id=route)
         await until(lambda: reply.headers[ID] in spans, "the last span has come")
 
         span, attributes = spans[record["id"]]
