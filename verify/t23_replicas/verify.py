@@ -267,7 +267,7 @@ async def stage_a_held_response_outlasts_langchains_limit_between_chunks():
 
     async with busy_stack("--keepalive-after-s", 0.05) as (daemon, engine), run_gateway([url_of(daemon)]) as gateway:
         engine.generate, options = says_hi, {"base_url": str(gateway.base_url.join("/v1")), "api_key": "key"}
-        model = ChatOpenAI(model="default", use_responses_api=True, max_retries=0, stream_chunk_timeout=2, **options)
+        model = ChatOpenAI(model="default", use_responses_api=True, max_retries=0, stream_chunk_timeout=3, **options)
 
         async def read():
             async with model.root_async_client:
@@ -275,7 +275,7 @@ async def stage_a_held_response_outlasts_langchains_limit_between_chunks():
 
         reading = asyncio.create_task(read())
         await until(lambda: daemon.metric("held_requests"), "the turn is held")
-        await asyncio.sleep(2.5)
+        await asyncio.sleep(3.5)
         await daemon.call("PUT", "/aginfer/mode", {"mode": "observe"})
         assert (await reading)[-1].response_metadata["status"] == "completed"
 

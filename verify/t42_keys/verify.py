@@ -215,7 +215,7 @@ async def stage_a_response_that_is_announced_while_held_keeps_its_id():
         url, name = str(daemon.base_url.join("/v1")), (await daemon.call("GET", "/v1/models"))["data"][0]["id"]
         for key in (KEY, "sk-carol"):
             options = {"base_url": url, "api_key": key, "max_retries": 0, "default_headers": {"User-Agent": "mine/1.0"}}
-            model = ChatOpenAI(model=name, use_responses_api=True, max_tokens=4, stream_chunk_timeout=2, **options)
+            model = ChatOpenAI(model=name, use_responses_api=True, max_tokens=4, stream_chunk_timeout=3, **options)
 
             async def through_langchain(model=model):
                 first, *others = [chunk async for chunk in model.astream("Hi")]
@@ -236,7 +236,7 @@ async def stage_a_response_that_is_announced_while_held_keeps_its_id():
                     await anext(lines := occupant.aiter_lines())
                     turns = asyncio.gather(through_langchain(), through_the_helper())
                     await until(both_are_held, "both are held")
-                    await asyncio.sleep(2.5)
+                    await asyncio.sleep(3.5)
                     assert await both_are_held()
                     await lines.aclose()
                 for response_id in await turns:
