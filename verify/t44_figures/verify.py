@@ -57,29 +57,32 @@ async def observe(url, process, scene):
             for messages in turns:
                 await chat(daemon, messages, program_id=f"agent-{number}", **fields)
 
-        log_start, before_s = len(process.log), await prefill_s()
-        await asyncio.gather(*(converse(*each) for each in enumerate(conversations)))
-
         async def has_counted_all():
             batches = re.findall(r"#new-seq: (\d+), #new-token: (\d+), #cached-token: (\d+)", process.log[log_start:])
             _, computed, cached = (sum(map(int, column)) for column in zip(*batches, strict=True))
             is_all = await daemon.metric("prompt_tokens_total") > 0.98 * (computed + cached)
             return is_all and (computed, cached)
 
-        computed, cached = await until(has_counted_all, "the daemon has counted every turn")
-        # Each of the engine's counts is up to two seconds old, and the page's history one more.
-        await asyncio.sleep(3.5)
-        spent_s = await prefill_s() - before_s
-        said = [
-            await daemon.metric(f"{name}_total") for name in ("recomputed_tokens", "prompt_tokens", "rebuild_seconds")
-        ]
-        page = (await daemon.call("GET", "/aginfer/page"))["rebuilds"]
-        assert (page["token_share"], page["seconds"]) == pytest.approx((said[0] / said[1], said[2]))
+        async def play(part):
+            await asyncio.gather(*(converse(number, turns[part]) for number, turns in enumerate(conversations)))
+            return *await until(has_counted_all, "the daemon has counted every turn"), await prefill_s()
+
+        async def agreed_figures():
+            names = "recomputed_tokens", "prompt_tokens", "rebuild_seconds"
+            recomputed, prompts, seconds = [await daemon.metric(f"{name}_total") for name in names]
+            page, said = (await daemon.call("GET", "/aginfer/page"))["rebuilds"], (recomputed / prompts, seconds)
+            return (page["token_share"], page["seconds"]) == pytest.approx(said) and said
+
+        # The first turns rebuild nothing, and the engine's pace changes with the host's load, so they are not timed.
+        log_start = len(process.log)
+        untimed, _, before_s = await play(slice(1))
+        computed, cached, after_s = await play(slice(1, None))
+        said = await until(agreed_figures, "the page has the figures of the metrics")
         assert "recomputed_tokens" not in (await daemon.call("GET", "/health"))["unknown"]
         # A perfect cache computes each agent's last prompt once.
         last = [(await chat(engine, turns[-1])).json()["usage"]["prompt_tokens"] for turns in conversations]
     recomputed = computed - sum(last)
-    return (recomputed / (computed + cached), spent_s * recomputed / computed), (said[0] / said[1], said[2])
+    return (recomputed / (computed + cached), (after_s - before_s) * recomputed / (computed - untimed)), said
 
 
 async def stage_rebuilds_match_the_engines_log_though_no_reply_says_what_was_cached():
