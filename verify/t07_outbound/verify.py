@@ -5,12 +5,14 @@ import contextlib
 import time
 
 import httpx
+from aiohttp import web
 
 from aginfer.link.queue import IntentQueue
 from aginfer.link.sender import Sender, Timing
 from aginfer.protocol import Hint, Mark, Migration
 from aginfer.status.metrics import Metrics
-from harness.fake_engine import fake_engine
+from harness.daemons import run_daemon
+from harness.fake_engine import FakeEngine, fake_engine
 from harness.stages import main, until
 
 EPOCH = "fake.1"
@@ -85,6 +87,42 @@ async def stage_one_request_in_flight():
             engine.awake.set()
             await asyncio.sleep(0.002)
     assert engine.most_orders_in_flight == 1 and engine.state["max_stamp"] == 40
+
+
+class SlowToMigrate(FakeEngine):
+    """It locks what it is told to move, and answers when `may_answer` is set."""
+
+    def __init__(self):
+        super().__init__()
+        self.moved, self.may_answer = [], asyncio.Event()
+
+    async def _order(self, endpoint, request):
+        if endpoint != "migrate":
+            return await super()._order(endpoint, request)
+        hashes = [action["hash"] for action in (await request.json())["actions"]]
+        self.moved += hashes
+        for unit in self.state["ranks"][0]["units"]:
+            unit["locked"] |= unit["hash"] in hashes
+        await self.may_answer.wait()
+        return web.json_response({"applied": hashes, "skipped": []})
+
+
+async def stage_a_reading_taken_during_a_demotion_orders_no_second():
+    engine = SlowToMigrate()
+    (rank,), unit = engine.state["ranks"], {"parent": None, "tokens": 256, "tiers": ["hbm"], "locked": False}
+    hbm, units = rank["tiers"]["hbm"], [unit | {"hash": f"u{n}", "programs": [f"p{n}"]} for n in range(15)]
+    rank["units"], hbm["used_tokens"] = units, 15 * 256
+    async with engine.up(), run_daemon(engine.url) as daemon:
+        await until(lambda: engine.moved, "the daemon relieves HBM")
+        await daemon.has_read_the_state()
+        rank["units"], hbm["used_tokens"] = [unit for unit in units if not unit["locked"]], 12 * 256
+        engine.may_answer.set()
+        await daemon.settled()
+        assert len(engine.moved) == 3
+
+        hbm["used_tokens"] = 15 * 256
+        await until(lambda: len(engine.moved) > 3, "a later reading leads to a demotion again")
+        hbm["used_tokens"] = 0
 
 
 async def stage_failures_count_and_only_migrations_are_not_resent():

@@ -65,7 +65,11 @@ class Driver:
             self._queue.put_marks(decisions.marks, now)
             self._queue.put_hints(decisions.hints, now)
             if view is not None:
-                self._queue.put_migrations(view.state.epoch, decisions.migrations, now)
+                migrations = decisions.migrations
+                # Such a reading can show demoted units as locked and still in HBM, and the plan then picks others too.
+                if view.read_at < self._sender.demoted_at:
+                    migrations = [each for each in migrations if "hbm" not in each.remove_tiers]
+                self._queue.put_migrations(view.state.epoch, migrations, now)
             self.call_later(_HEAD_START_S, self._sender.wake)
 
     def on_admission(self, admission: Admission) -> None:

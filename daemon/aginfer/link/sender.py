@@ -55,6 +55,8 @@ class Sender:
         self._batch_ids = itertools.count(1)
         self.consecutive_failures = 0
         self.recent_errors: deque[dict[str, object]] = deque(maxlen=20)
+        self.demoted_at = -math.inf
+        """When the latest batch that takes KV out of HBM ended. It is infinite while one is out."""
 
     def wake(self) -> None:
         self._wake.set()
@@ -86,6 +88,8 @@ class Sender:
             await asyncio.sleep(back_off_s)
 
     async def _deliver(self, batch: Batch) -> bool:
+        if demotes := batch.endpoint == "migrate" and any("hbm" in order.remove_tiers for order in batch.orders):
+            self.demoted_at = math.inf
         request = asyncio.create_task(self._send(batch))
         silences = round(self._timing.give_up_after_s / self._timing.count_silence_every_s)
         try:
@@ -100,6 +104,8 @@ class Sender:
                 if request.done():
                     break
         finally:
+            if demotes:
+                self.demoted_at = time.monotonic()
             request.cancel()
             await asyncio.wait([request])
         self._queue.failed(batch)
