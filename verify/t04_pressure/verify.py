@@ -1,5 +1,7 @@
 """Filling HBM fires the webhook, and the daemon brings it down to theta_lo without losing live KV."""
 
+from itertools import dropwhile
+
 from harness.clients import tokens
 from harness.daemons import stack, webhook_sink
 from harness.engines import HBM_TOKENS, shared_engine
@@ -17,13 +19,16 @@ async def stage_webhooks_fire_once_a_crossing():
     shared = shared_engine()
     async with shared.client() as engine, webhook_sink(shared.daemon_port) as events:
 
+        def own_events():
+            """The reset has emptied tiers that an earlier stage filled, and word of that may come at any time."""
+            return list(dropwhile(lambda event: event.get("level") == "ok", events))
+
         async def levels_after(count):
             await engine.state()
-            await until(lambda: len(events) >= count, f"{count} events have come")
-            return [(event["kind"], event["tier"], event["level"]) for event in events]
+            await until(lambda: len(own_events()) >= count, f"{count} events have come")
+            return [(event["kind"], event["tier"], event["level"]) for event in own_events()]
 
         await engine.state()
-        events.clear()
         for number in range(15):
             await engine.turn(f"p{number}", tokens(SIZE + 3))
         assert await levels_after(1) == [("threshold", "hbm", "high")]
@@ -45,6 +50,7 @@ async def stage_daemon_migrates_down_to_theta_lo():
 
         await until(relieved, "HBM is down to theta_lo")
         await until(lambda: daemon.metric("webhook_events_total", kind="threshold"), "the webhook has come")
+        await daemon.settled()
         await engine.settled()
         assert 0.8 - SIZE / HBM_TOKENS < await pressure(engine) <= 0.8, "it moved more than it had to"
         moved = await daemon.metric("migrations_total", outcome="applied")
