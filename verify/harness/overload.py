@@ -13,6 +13,8 @@ SIZE = HBM_TOKENS // 8
 COLD_TOKENS = HBM_TOKENS // 2
 HOLDING = "--theta-lo", 0.01, "--theta-hi", 0.02, "--theta-crit", 0.03
 """With these flags one running turn locks too much of HBM for a cold turn to enter, however fast the engine is."""
+UNENDING_TEXT = "Count from one to a million, and leave no number out."
+"""Messages and Responses have no `ignore_eos`. The random Llama's reply to this does not end within 3,500 tokens."""
 _LONG_TURN_TOKENS = 96
 
 
@@ -39,6 +41,19 @@ async def overload(daemon):
         finally:
             stopping.set()
             await asyncio.gather(*tasks)
+
+
+@contextlib.asynccontextmanager
+async def long_turn(daemon):
+    """Under HOLDING it holds cold turns for seconds on its own. The turns of `busy` end as soon as their client stalls.
+
+    Its prompt is small enough to pass as warm. It is cut off after the block. After 700 tokens it displaces warm KV.
+    """
+    body = {"input_ids": tokens(112), "sampling_params": greedy(2000), "stream": True, "program_id": "long"}
+    async with daemon.stream("POST", "/generate", json=body) as reply, contextlib.aclosing(reply.aiter_raw()) as chunks:
+        assert reply.status_code == 200 and await anext(chunks)
+        await daemon.has_read_the_state()
+        yield
 
 
 @contextlib.asynccontextmanager

@@ -6,6 +6,7 @@ from harness.apis import ROUTES, request_body, words
 from harness.clients import tokens
 from harness.daemons import stack
 from harness.engines import shared_engine
+from harness.overload import UNENDING_TEXT
 from harness.stages import main, until
 
 SURELY_UNFINISHED_TOKENS = 3500
@@ -53,7 +54,7 @@ async def stage_leaving_stops_the_generation():
 
         for route in ROUTES:
             for stream in (True, False):
-                body = request_body(route, words(20), SURELY_UNFINISHED_TOKENS, stream=stream) | {"program_id": "p"}
+                body = request_body(route, UNENDING_TEXT, SURELY_UNFINISHED_TOKENS, stream=stream) | {"program_id": "p"}
                 request = asyncio.create_task(daemon.post(route, json=body))
                 await until(running, f"{route} is generating")
                 request.cancel()

@@ -88,13 +88,14 @@ async def stage_refusals_lose_nothing():
         assert await reason(system, DOWN) == "not_leaf"
         assert await reason(system, DROP) == "not_leaf"
 
-        running = asyncio.create_task(engine.turn("a", pair.prompt, 300))
+        running = asyncio.create_task(engine.turn("a", pair.prompt, 3000))
 
         async def locked():
             return [unit for unit in await engine.units("a") if unit["locked"]][1:]
 
         assert await reason((await until(locked, "the request locks its path"))[0], DOWN) == "locked"
-        await running
+        running.cancel()
+        await engine.settled()
         await pair.check("hbm")
 
         epoch = (await engine.state())["epoch"]

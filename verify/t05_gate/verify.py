@@ -7,18 +7,24 @@ from itertools import pairwise
 from harness.clients import tokens
 from harness.daemons import stack
 from harness.engines import shared_engine
-from harness.overload import COLD_TOKENS, HOLDING, SIZE, overload
+from harness.overload import COLD_TOKENS, HOLDING, SIZE, long_turn, overload
 from harness.stages import main, until
 
 
 async def stage_cold_waits_for_its_bound_while_warm_pass():
     async with stack(shared_engine(disk=False), "--max-wait-s", 8, *HOLDING) as (daemon, _), overload(daemon) as warm:
-        cold = asyncio.create_task(daemon.turn("cold", tokens(COLD_TOKENS)))
-        await until(lambda: daemon.is_in_state("cold", "paused"), "the cold turn is held")
-        warm.clear()
-        await until(lambda: len(warm) >= 10, "warm turns have passed it")
-        assert not cold.done() and all(answer.cached == SIZE for answer in warm)
-        assert (await daemon.programs())["cold"]["held_for"] in ("hbm_locked", "no_room")
+
+        async def has_entered():
+            return not await daemon.is_in_state("cold", "paused")
+
+        async with long_turn(daemon):
+            cold = asyncio.create_task(daemon.turn("cold", tokens(COLD_TOKENS)))
+            await until(lambda: daemon.is_in_state("cold", "paused"), "the cold turn is held")
+            warm.clear()
+            await until(lambda: len(warm) >= 10, "warm turns have passed it")
+            assert not cold.done() and all(answer.cached == SIZE for answer in warm)
+            assert (await daemon.programs())["cold"]["held_for"] in ("hbm_locked", "no_room")
+            await until(has_entered, "the cold turn enters")
         waited_ms = int((await cold).headers["x-aginfer-wait-ms"])
         assert await daemon.metric("gate_wait_seconds_count", grounds="deadline") >= 1
         # The slack covers a busy machine. Without the bound the turn would never enter at all.
@@ -48,14 +54,15 @@ async def is_known(daemon, name):
 
 async def stage_held_client_leaves_and_observe_releases():
     async with stack(shared_engine(disk=False), *HOLDING) as (daemon, engine), overload(daemon):
-        leaver = asyncio.create_task(daemon.turn("leaver", tokens(COLD_TOKENS)))
-        stayer = asyncio.create_task(daemon.turn("stayer", tokens(COLD_TOKENS)))
-        for name in ("leaver", "stayer"):
-            await until(lambda name=name: daemon.is_in_state(name, "paused"), f"{name} is held")
-        leaver.cancel()
-        await until(lambda: daemon.is_in_state("leaver", "acting"), "its place is free")
-        assert await daemon.metric("held_requests") == 1
-        await daemon.call("PUT", "/aginfer/mode", {"mode": "observe"})
+        async with long_turn(daemon):
+            leaver = asyncio.create_task(daemon.turn("leaver", tokens(COLD_TOKENS)))
+            stayer = asyncio.create_task(daemon.turn("stayer", tokens(COLD_TOKENS)))
+            for name in ("leaver", "stayer"):
+                await until(lambda name=name: daemon.is_in_state(name, "paused"), f"{name} is held")
+            leaver.cancel()
+            await until(lambda: daemon.is_in_state("leaver", "acting"), "its place is free")
+            assert await daemon.metric("held_requests") == 1
+            await daemon.call("PUT", "/aginfer/mode", {"mode": "observe"})
         await stayer
         assert await engine.resident("leaver") == 0
 

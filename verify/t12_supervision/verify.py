@@ -151,7 +151,7 @@ async def stage_liveness_fails_while_the_detokenizer_hangs():
             # An idle scheduler runs a probe, and a busy one only acknowledges it.
             while_idle = asyncio.create_task(is_healthy())
             await engine.settled()
-            turn = asyncio.create_task(engine.turn(None, tokens(10), 500))
+            turn = asyncio.create_task(engine.turn(None, tokens(10), 2000))
             await until(is_running, "the scheduler is busy")
             assert not await is_healthy() and not await while_idle
             assert not (await engine.state())["ready"]
@@ -161,7 +161,7 @@ async def stage_liveness_fails_while_the_detokenizer_hangs():
         await turn
 
         turn = asyncio.create_task(engine.turn(None, tokens(10), 500))
-        await until(is_running, "the scheduler is busy")
+        await until(lambda: turn.done() or is_running(), "the scheduler has begun the turn")
         assert await is_healthy()
         await turn
 

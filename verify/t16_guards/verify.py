@@ -13,6 +13,7 @@ from harness.daemons import run_daemon
 from harness.fake_engine import CHAT, fake_engine
 from harness.guarded import AUTHORISED, BEARER, KEY, guarded_engine, guarded_stack
 from harness.holding import busy_stack, cold, hold
+from harness.overload import UNENDING_TEXT
 from harness.processes import TOKEN, scratch
 from harness.stages import main, until
 from harness.wire import check_refusal, connection, exchange, head, message, read_reply
@@ -282,7 +283,7 @@ async def stage_hanging_up_is_served_only_after_the_last_event():
     async with guarded_stack() as (daemon, _):
         for route, last_event in last_events.items():
             for new_tokens, marker, served in ((3500, b"data:", 0), (4, last_event, 1)):
-                body = request_body(route, words(20), new_tokens, stream=True) | {"program_id": route}
+                body = request_body(route, UNENDING_TEXT, new_tokens, stream=True) | {"program_id": route}
                 async with connection(daemon) as (reader, writer):
                     writer.write(message(route.encode(), body, AUTHORISED))
                     await reader.readuntil(marker)

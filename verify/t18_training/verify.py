@@ -120,7 +120,7 @@ async def stage_a_failed_update_beside_a_running_turn_finds_no_old_kv():
     """SGLang then refuses to flush."""
     async with guarded_engine().client() as engine:
         prompts, _ = await fill_every_tier(engine)
-        turn = asyncio.create_task(engine.turn("running", tokens(100), 1000))
+        turn = asyncio.create_task(engine.turn("running", tokens(100), 2000))
 
         async def running():
             return (await engine.state())["ranks"][0]["running"]
