@@ -7,6 +7,7 @@ import signal
 from pathlib import Path
 
 import httpx
+from aiohttp import web
 
 from harness.daemons import run_daemon
 from harness.engines import shared_engine
@@ -26,6 +27,15 @@ async def ask(daemon):
         return await daemon.post("/v1/chat/completions", json=body, headers={"authorization": f"Bearer {SECRET_KEY}"})
 
 
+class DyingEngine(FakeEngine):
+    is_readable = True
+
+    async def _handle(self, request):
+        if request.path == "/aginfer/state" and not self.is_readable:
+            raise web.HTTPServiceUnavailable
+        return await super()._handle(request)
+
+
 @contextlib.asynccontextmanager
 async def daemon_whose_engine_died(*flags, traffic):
     async def keep_asking():
@@ -33,11 +43,17 @@ async def daemon_whose_engine_died(*flags, traffic):
             await ask(daemon)
             await asyncio.sleep(0.1)
 
-    engine = FakeEngine()
+    async def is_unready():
+        return (await daemon.get("/ready")).status_code == 503
+
+    engine = DyingEngine()
     async with run_daemon(engine.url, *flags, env={"AGINFER_TOKEN": SECRET_KEY}, healthy=False) as daemon:
         async with engine.up():
             await until(lambda: daemon.answers("/ready"), "the two have met")
             assert (await ask(daemon)).status_code == 200
+            # Any reading may lead to a hint, so the readings end first, and the engine dies with no order on its way.
+            engine.is_readable = False
+            await until(is_unready, "a reading has failed")
             await daemon.settled()
         task = asyncio.create_task(keep_asking() if traffic else asyncio.sleep(0))
         yield daemon
