@@ -168,7 +168,9 @@ async def stage_every_query_returns_data():
         await until(lambda: daemon.metric("migrations_total"), "KV has moved")
         await daemon.post("/generate", json=STREAM)
         await until(lambda: prometheus.has_data("sum(aginfer_turns_total) == 15"), "the last turn is scraped")
-        assert [query for query in queries if not await prometheus.has_data(query)] == []
+        # A rate takes two samples, and a scrape that times out hides every series until the next.
+        for query in queries:
+            await until(lambda query=query: prometheus.has_data(query), f"there is data for {query}")
         await until(lambda: prometheus.alerts_only(*AILMENTS), "the other daemon has the only alerts")
         pages = [(await each.get("/metrics")).text for each in (daemon, other)]
 

@@ -163,6 +163,11 @@ async def stage_a_full_disk_loses_no_answer():
         await until(lambda: any(event.get("reason") == "copy_failed" for event in events), "the failure is reported")
         assert await engine.resident("p") == PROMPT_TOKENS
 
+        async def has_recovered():
+            return not (await engine.state())["ranks"][0].get("disk_fault")
+
+        # Until then the store writes and deletes a probe, and may be counting its folder again.
+        await until(has_recovered, "the disk tier is in use again")
         await engine.move("p", *TO_DISK)
         for _ in range(5):
             await engine.turn("filler", tokens(HBM_TOKENS // 2), 1)
