@@ -3,6 +3,7 @@
 import itertools
 import random
 import statistics
+from collections import defaultdict
 from dataclasses import dataclass
 
 import httpx
@@ -80,6 +81,8 @@ class Client(httpx.AsyncClient):
 
 class EngineClient(Client):
     _batch_ids = itertools.count()
+    _hinted = defaultdict(set)
+    """By engine. No state shows a hint for a program that has no KV, and it would outlive its stage."""
 
     async def state(self):
         return await self.call("GET", "/aginfer/state")
@@ -127,6 +130,7 @@ class EngineClient(Client):
         stamp = (await self.state())["max_stamp"] + 1 if stamp is None else stamp
         hints = [{"program": name, "value": value, "stamp": stamp, "ttl_s": ttl_s} for name, value in values.items()]
         await self.call("PUT", "/aginfer/hints", {"hints": hints})
+        self._hinted[self.base_url].update(values)
 
     async def mark(self, state, *programs):
         await self.call("PUT", "/aginfer/program_paused", {"programs": [{"pid": p, "state": state} for p in programs]})
@@ -151,6 +155,6 @@ class EngineClient(Client):
 
     async def reset(self):
         owners = {program for unit in await self.units() for program in unit["programs"]}
-        await self.mark("ended", *owners, *(await self.state())["paused"])
+        await self.mark("ended", *owners, *self._hinted.pop(self.base_url, ()), *(await self.state())["paused"])
         await self.call("PUT", "/aginfer/thresholds", {"theta_lo": 0.8, "theta_hi": 0.9, "theta_crit": 0.97})
         await self.flush()
