@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import json
 import os
 import secrets
@@ -20,6 +21,8 @@ from harness.stages import until
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "deploy"
 NAMESPACE = "serving"
+ON = {"enabled": True}
+EVERYTHING = {"monitoring": ON, "autoscaling": ON, "trainer": ON, "secret": {"hasEngineApiKey": True}}
 _CONTROLLERS = "deployment,replicaset,disruption,serviceaccount,horizontalpodautoscaling"
 _GROUPS = {
     "apiservices": "apiregistration.k8s.io/v1",
@@ -31,6 +34,10 @@ _GROUPS = {
     "replicasets": "apps/v1",
 }
 _NOT_IN_A_NAMESPACE = "apiservices", "customresourcedefinitions", "namespaces"
+
+
+def classes_for(key, name):
+    return f'[[class]]\nname = "{name}"\nkeys = ["{hashlib.sha256(key.encode()).hexdigest()}"]\n'
 
 
 def program(name):
