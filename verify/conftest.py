@@ -1,3 +1,4 @@
+import gc
 import inspect
 import re
 
@@ -25,6 +26,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.name.startswith("stage_"):
             item.add_marker(pytest.mark.xdist_group(group_of(item)))
+
+
+def pytest_collection_finish():
+    # The unit tests import a million objects, over which a full collection would stop a stage for a second.
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)
