@@ -11,11 +11,15 @@ from harness.stages import until
 
 SIZE = HBM_TOKENS // 8
 COLD_TOKENS = HBM_TOKENS // 2
-HOLDING = "--theta-lo", 0.01, "--theta-hi", 0.02, "--theta-crit", 0.03
+HOLDING = "--theta-lo", 0.005, "--theta-hi", 0.01, "--theta-crit", 0.02
 """With these flags one running turn locks too much of HBM for a cold turn to enter, however fast the engine is."""
 UNENDING_TEXT = "Count from one to a million, and leave no number out."
 """Messages and Responses have no `ignore_eos`. The random Llama's reply to this does not end within 3,500 tokens."""
 _LONG_TURN_TOKENS = 96
+
+
+def _in_turn(names, stopping):
+    return itertools.takewhile(lambda _: not stopping.is_set(), itertools.cycle(names))
 
 
 @contextlib.asynccontextmanager
@@ -27,9 +31,8 @@ async def overload(daemon):
     answers, stopping = [], asyncio.Event()
 
     async def cycle(names):
-        while not stopping.is_set():
-            for name in names:
-                answers.append(await daemon.turn(name, prompts[name], 1))
+        for name in _in_turn(names, stopping):
+            answers.append(await daemon.turn(name, prompts[name], 1))
 
     names = list(prompts)
     async with busy(daemon, {name: prompts[name] for name in names[:2]}):
@@ -73,7 +76,7 @@ async def busy(daemon, prompts=None):
 
     async def alternate():
         async with asyncio.TaskGroup() as turns:
-            for name in itertools.takewhile(lambda _: not stopping.is_set(), itertools.cycle(prompts)):
+            for name in _in_turn(prompts, stopping):
                 turns.create_task(decode(name, halfway := asyncio.Event()))
                 await halfway.wait()
 
