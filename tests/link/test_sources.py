@@ -18,7 +18,7 @@ VLLM = 'vllm:cache_config_info{block_size="16",num_gpu_blocks="700",%s} 1.0\n'
 class Engine:
     """Answers from a table of routes, and records the sizes that the daemon takes it to have."""
 
-    scale = 1.0
+    real_sizes = None
 
     def __init__(self, routes, cache_tokens=None, max_model_len=None):
         self.routes, self.sizes = {"/v1/models": {"data": [{"max_model_len": max_model_len}]}} | routes, []
