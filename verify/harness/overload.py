@@ -59,6 +59,16 @@ async def long_turn(daemon):
         yield
 
 
+async def cold_turn_that_warm_ones_pass(daemon, warm):
+    """Returns its task, while it is still held."""
+    cold = asyncio.create_task(daemon.turn("cold", tokens(COLD_TOKENS)))
+    await until(lambda: daemon.is_in_state("cold", "paused"), "the cold turn is held")
+    warm.clear()
+    await until(lambda: len(warm) >= 10, "warm turns have passed it")
+    assert not cold.done() and all(answer.cached == SIZE for answer in warm)
+    return cold
+
+
 @contextlib.asynccontextmanager
 async def busy(daemon, prompts=None):
     """The engine never idles: two programs decode in turn, and each starts when the other is halfway."""

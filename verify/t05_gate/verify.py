@@ -7,7 +7,7 @@ from itertools import pairwise
 from harness.clients import tokens
 from harness.daemons import stack
 from harness.engines import shared_engine
-from harness.overload import COLD_TOKENS, HOLDING, SIZE, long_turn, overload
+from harness.overload import COLD_TOKENS, HOLDING, cold_turn_that_warm_ones_pass, long_turn, overload
 from harness.stages import main, until
 
 
@@ -18,11 +18,7 @@ async def stage_cold_waits_for_its_bound_while_warm_pass():
             return not await daemon.is_in_state("cold", "paused")
 
         async with long_turn(daemon):
-            cold = asyncio.create_task(daemon.turn("cold", tokens(COLD_TOKENS)))
-            await until(lambda: daemon.is_in_state("cold", "paused"), "the cold turn is held")
-            warm.clear()
-            await until(lambda: len(warm) >= 10, "warm turns have passed it")
-            assert not cold.done() and all(answer.cached == SIZE for answer in warm)
+            cold = await cold_turn_that_warm_ones_pass(daemon, warm)
             assert (await daemon.programs())["cold"]["held_for"] in ("hbm_locked", "no_room")
             await until(has_entered, "the cold turn enters")
         waited_ms = int((await cold).headers["x-aginfer-wait-ms"])

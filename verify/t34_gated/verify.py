@@ -9,7 +9,7 @@ from harness.clients import tokens
 from harness.daemons import run_daemon, serving
 from harness.engines import HBM_TOKENS
 from harness.fake_engine import CHAT, FakeEngine, fake_engine
-from harness.overload import COLD_TOKENS, HOLDING, SIZE, long_turn, overload
+from harness.overload import HOLDING, SIZE, cold_turn_that_warm_ones_pass, long_turn, overload
 from harness.processes import AGINFER, Process, free_port, scratch
 from harness.stages import main, until
 from harness.stock import STOCK, unpatched_sglang
@@ -23,11 +23,7 @@ async def stage_unpatched_sglang_is_gated_observed_and_recorded():
     async with unpatched_sglang("--enable-cache-report", *HOST_TIER) as (url, _):
         async with run_daemon(url, *STOCK, "--max-wait-s", 10, *HOLDING) as daemon, overload(daemon) as warm:
             async with long_turn(daemon):
-                cold = asyncio.create_task(daemon.turn("cold", tokens(COLD_TOKENS)))
-                await until(lambda: daemon.is_in_state("cold", "paused"), "the cold turn is held")
-                warm.clear()
-                await until(lambda: len(warm) >= 10, "warm turns have passed it")
-                assert not cold.done() and all(answer.cached == SIZE for answer in warm)
+                cold = await cold_turn_that_warm_ones_pass(daemon, warm)
             waited_ms = (await cold).headers["x-aginfer-wait-ms"]
             assert (await daemon.call("GET", "/health"))["level"] == "gated"
             assert await daemon.metric("outbound_requests_total") == 0
