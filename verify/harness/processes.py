@@ -35,11 +35,11 @@ def scratch():
 
 
 def free_port():
-    """Below the range that outgoing connections draw from, so that it stays free while a server starts."""
+    """Below the ranges that SGLang and outgoing connections draw from, so that it stays free while a server starts."""
     # Each of pytest-xdist's workers keeps to its own ports, since one that is given out may lie unbound for long.
     worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
-    for port in range(12000 + os.getpid() % 150 * 100, 30000):
+    for port in range(10300 + os.getpid() % 70 * 100, 22000):
         if port % workers == worker and port not in _ports_given:
             with socket.socket() as probe, contextlib.suppress(OSError):
                 probe.bind(("127.0.0.1", port))
