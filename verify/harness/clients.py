@@ -61,8 +61,10 @@ class Answer:
 
 
 class Client(httpx.AsyncClient):
+    keepalive_s = 2
+
     def __init__(self, url, token=TOKEN, **options):
-        limits = httpx.Limits(max_connections=None, keepalive_expiry=2)
+        limits = httpx.Limits(max_connections=None, keepalive_expiry=self.keepalive_s)
         super().__init__(base_url=url, timeout=120, trust_env=False, limits=limits, **options)
         if token:
             self.headers.setdefault(TOKEN_HEADER, token)

@@ -23,6 +23,8 @@ def pinning_headers():
 
 class GatewayClient(Client):
     process: Process
+    keepalive_s = 0
+    """After refusing a request whose body it has not read, the gateway may close the connection without a word."""
 
     async def loads(self):
         """By the URL of each replica that it sends requests to."""
