@@ -160,8 +160,8 @@ async def stage_liveness_fails_while_the_detokenizer_hangs():
             await until(is_healthy, "the engine is healthy again", 60)
         await turn
 
-        turn = asyncio.create_task(engine.turn(None, tokens(10), 500))
-        await until(lambda: turn.done() or is_running(), "the scheduler has begun the turn")
+        turn = asyncio.create_task(engine.turn(None, tokens(10), 2000))
+        await until(is_running, "the scheduler is busy")
         assert await is_healthy()
         await turn
 
