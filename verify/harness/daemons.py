@@ -31,6 +31,9 @@ class DaemonClient(Client):
             return (await self.get(path)).status_code == 200
         return False
 
+    async def is_unready(self):
+        return (await self.get("/ready")).status_code == 503
+
     async def has_counted(self, name, more):
         wanted = await self.metric(name) + more
 

@@ -15,7 +15,7 @@ HOLDING = "--theta-lo", 0.005, "--theta-hi", 0.01, "--theta-crit", 0.02
 """With these flags one running turn locks too much of HBM for a cold turn to enter, however fast the engine is."""
 UNENDING_TEXT = "Count from one to a million, and leave no number out."
 """Messages and Responses have no `ignore_eos`. The random Llama's reply to this does not end within 3,500 tokens."""
-_LONG_TURN_TOKENS = 96
+_BUSY_TURN_TOKENS = 96
 
 
 def _in_turn(names, stopping):
@@ -75,12 +75,12 @@ async def busy(daemon, prompts=None):
     prompts, stopping = prompts or {"busy-a": tokens(8), "busy-b": tokens(8)}, asyncio.Event()
 
     async def decode(name, halfway):
-        body = {"input_ids": prompts[name], "sampling_params": greedy(_LONG_TURN_TOKENS), "stream": True}
+        body = {"input_ids": prompts[name], "sampling_params": greedy(_BUSY_TURN_TOKENS), "stream": True}
         async with daemon.stream("POST", "/generate", json=body, headers={"x-aginfer-program": name}) as reply:
             assert reply.status_code == 200, await reply.aread()
             async for line in reply.aiter_lines():
                 meta = json.loads(line.removeprefix("data: "))["meta_info"] if line.startswith("data: {") else {}
-                if 2 * meta.get("completion_tokens", 0) >= _LONG_TURN_TOKENS:
+                if 2 * meta.get("completion_tokens", 0) >= _BUSY_TURN_TOKENS:
                     halfway.set()
         assert halfway.is_set(), "the reply ended early"
 

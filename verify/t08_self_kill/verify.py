@@ -43,9 +43,6 @@ async def daemon_whose_engine_died(*flags, traffic):
             await ask(daemon)
             await asyncio.sleep(0.1)
 
-    async def is_unready():
-        return (await daemon.get("/ready")).status_code == 503
-
     engine = DyingEngine()
     async with run_daemon(engine.url, *flags, env={"AGINFER_TOKEN": SECRET_KEY}, healthy=False) as daemon:
         async with engine.up():
@@ -53,7 +50,7 @@ async def daemon_whose_engine_died(*flags, traffic):
             assert (await ask(daemon)).status_code == 200
             # Any reading may lead to a hint, so the readings end first, and the engine dies with no order on its way.
             engine.is_readable = False
-            await until(is_unready, "a reading has failed")
+            await until(daemon.is_unready, "a reading has failed")
             await daemon.settled()
         task = asyncio.create_task(keep_asking() if traffic else asyncio.sleep(0))
         yield daemon

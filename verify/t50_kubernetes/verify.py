@@ -241,11 +241,7 @@ async def stage_a_trainer_changes_the_weights_while_requests_wait():
 
             await daemon.call("POST", "/aginfer/abort_held")
             await trainer.call("POST", "/pause_generation", {"mode": "retract"})
-
-            async def is_unready():
-                return (await daemon.get("/ready")).status_code == 503
-
-            await until(is_unready, "the daemon has seen the pause")
+            await until(daemon.is_unready, "the daemon has seen the pause")
             waiting = asyncio.create_task(release.turn("rollout"))
             # Longer than the probes, the gateway's checks and its retries take to give a replica up.
             await asyncio.wait([waiting], timeout=12)
