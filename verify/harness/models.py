@@ -61,6 +61,16 @@ _LINEAR = {
     "initializer_range": 0.2,
     "full_attention_interval": 2,
 }
+_WIDE = {
+    "model_type": "qwen2",
+    "hidden_size": 512,
+    "intermediate_size": 1024,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "initializer_range": 0.06,
+}
+"""As much KV a token as a 7B model has, so that copies on a GPU take real time."""
 _SHAPES = {
     "deepseek_v3": _LATENT | {"model_type": "deepseek_v3"},
     "qwen3_5": _LINEAR | {"model_type": "qwen3_5_text"},
@@ -74,17 +84,8 @@ _SHAPES = {
     "gpt_neox": _SMALL | {"model_type": "gpt_neox", "initializer_range": 0.3},
     "olmo3": _SLIDING | {"model_type": "olmo3", "rope_parameters": dict.fromkeys(_SLIDING["layer_types"], _ROPE)},
     "gpt_oss": _SLIDING | _EXPERTS | {"model_type": "gpt_oss", "head_dim": 64, "dtype": "bfloat16"},
-    # As much KV a token as a 7B model has, so that copies on a GPU take real time.
-    "wide_kv": {
-        "model_type": "qwen2",
-        "hidden_size": 512,
-        "intermediate_size": 1024,
-        "num_hidden_layers": 28,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 4,
-        "initializer_range": 0.06,
-        "max_position_embeddings": 65536,
-    },
+    "wide_kv": _WIDE,
+    "wide_one_head": _WIDE | {"num_key_value_heads": 1},
 }
 
 
