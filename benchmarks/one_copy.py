@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 from unittest import mock
 
 import msgspec
@@ -102,7 +102,11 @@ def coded_pool(_stock: Any, kv_pool: Any, page_size: int, **_: Any) -> CodedHost
 class Tier:
     """SGLang's host pools and its controller, for these device pools, with no tree above them."""
 
+    made: ClassVar[list["Tier"]] = []
+    """They last as an engine's do. CUDA refuses a new mapping at the address of one that went while registered."""
+
     def __init__(self, pools: list[Any], *, is_coded: bool = False) -> None:
+        self.made.append(self)
         target, *drafts = pools
         allocator = mock.Mock(size_full=TOKENS, get_kvcache=lambda: target)
         groups = dict.fromkeys(("tp_cache_group", "attn_cp_cache_group", "attn_tp_cache_group", "pp_cache_group"))
