@@ -35,7 +35,7 @@ DEVICE, LAYERS, HEADS, REPEATS = ("cpu", 2, 1, 1) if IS_REHEARSAL else ("cuda", 
 TOKEN_BYTES = 2 * LAYERS * HEADS * HEAD_WIDTH * 2
 BACKEND, LAYOUT = ("direct", "layer_first") if IS_REHEARSAL else ("kernel", "page_first")
 SETTINGS = [
-    (exact, "_DECODE_WARPS", [64, 96, 128, 224, 320, 528]),
+    (exact, "_DECODE_WARPS", [64, 96, 160, 224, 320, 528]),
     (exact, "_NUMBERS_PER_WARP", [1024, 4096]),
     (CodedHostPool, "launch_bytes", [1, 2**22, 2**24, 2**26]),
     (exact.ExactKernels, "staging_bytes", [2**23, 2**24, 2**26]),

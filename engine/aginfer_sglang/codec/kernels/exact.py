@@ -19,8 +19,8 @@ _LAST_CODE = tl.constexpr(15)
 _NO_ESCAPE = tl.constexpr(2**31 - 1)
 _ESCAPES_AT_ONCE = tl.constexpr(128)
 _NUMBERS_PER_WARP = 2048
-_DECODE_WARPS = 160
-"""They keep 480 KiB in flight, as much as the lossy codecs had when they filled an H200's bus."""
+_DECODE_WARPS = 128
+"""They keep 384 KiB in flight, which all but fills an H200's bus. More slow the forward pass, and gain little."""
 
 
 class ExactKernels(Kernels):
