@@ -17,7 +17,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from statistics import median
 
@@ -48,6 +48,10 @@ class Tier:
 
     def read(self) -> None:
         self._move(self._store.read)
+
+    def close(self) -> None:
+        """Its upkeep would make the folder again."""
+        self._store.close()
 
     def _move(self, transfer: Callable[..., list[bool]]) -> None:
         pages = [Page(f"{self._fillings} {number}", KIND) for number in range(self._pages)]
@@ -109,8 +113,11 @@ def main(folder: Path, gb: float, page_kib: int, rounds: int) -> None:
     page_bytes = page_kib // 4 * 4096
     pages, samples = max(1, int(gb * 1e9 / page_bytes)), defaultdict(list)
     gb = pages * page_bytes / 1e9
-    with tempfile.TemporaryDirectory(prefix="aginfer-store-", dir=folder) as name:
-        tier, file = Tier(Path(name, "pages"), pages, page_bytes), Path(name, "fio")
+    with (
+        tempfile.TemporaryDirectory(prefix="aginfer-store-", dir=folder) as name,
+        closing(Tier(Path(name, "pages"), pages, page_bytes)) as tier,
+    ):
+        file = Path(name, "fio")
         tier.write()
         fio("write", file, pages, page_bytes)
         for _ in range(rounds):
