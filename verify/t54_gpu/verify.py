@@ -39,7 +39,7 @@ async def decoding(engine):
 
     async def replies():
         while not has_ended:
-            await engine.call("POST", "/generate", {"input_ids": tokens(8), "sampling_params": greedy(50)})
+            await engine.call("POST", "/generate", {"input_ids": tokens(8), "sampling_params": greedy(20)})
 
     others = asyncio.gather(replies(), replies())
     yield
@@ -66,15 +66,15 @@ async def check_hits_beside_decoding(engine):
 
 async def check(shape, ranks):
     with as_a_user_starts_it(shape, ranks) as own:
+        async with own.client() as engine:
+            support = (await engine.state())["support"]
+            assert (support["level"], support["sharing_ranks"]) == ("managed", ranks), support
+            assert support["host_gain"] >= 1.29 * ranks, support
+            await check_hits_beside_decoding(engine)
         for round_trip in (through_dram, through_disk):
             async with own.client() as engine:
                 pair = await round_trip(engine, system_tokens=320)
                 assert (await engine.turn("a", pair.prompt)).same_as(pair.reference, 0)
-        async with own.client() as engine:
-            await check_hits_beside_decoding(engine)
-            support = (await engine.state())["support"]
-    assert (support["level"], support["sharing_ranks"]) == ("managed", ranks), support
-    assert support["host_gain"] >= 1.29 * ranks, support
     return support["reason"]
 
 
