@@ -44,6 +44,8 @@ RIG = {
     "vocab_size": 49_152,
 }
 POOLS = {"hbm_tokens": 250_000, "dram_tokens": 500_000}
+CODECS = {"aginfer": "auto", "no-codec": "none"} | {codec: codec for codec in CODEC_BITS}
+"""By the label that `scripts/rerun-benchmarks` gives an arm."""
 _MOST_AGENTS = 1000
 
 
@@ -55,7 +57,7 @@ def read_runs(folder: Path, source: str) -> dict[tuple[int, str, Path], list[Res
         except ValueError:
             print(f"Left out {path}: it is not a result of `aginfer bench`.", file=sys.stderr)
             continue
-        if result.label not in (*POLICIES, *CODEC_BITS):
+        if result.label not in (*POLICIES, *CODECS):
             print(f"Left out {path}: the label {result.label!r} names no policy or codec.", file=sys.stderr)
         elif result.workload.source != source:
             print(f"Left out {path}: its trace is {result.workload.source}.", file=sys.stderr)
@@ -69,8 +71,8 @@ def arm_of(result: Result, context_tokens: float, backend: str | None, *, is_fp8
     layout = Layout(card=card, model=model, kv_bits=16, attention_backend=backend)
     hardware = replace(estimate_costs(layout, context_tokens), **POOLS)
     hardware = hardware.in_fp8() if is_fp8 else hardware
-    if result.label in CODEC_BITS:
-        return Arm("aginfer", hardware.coded(result.label, 8 if is_fp8 else 16))
+    if codec := CODECS.get(result.label):
+        return Arm("aginfer", hardware.coded(codec, 8 if is_fp8 else 16))
     return Arm(result.label, hardware)
 
 

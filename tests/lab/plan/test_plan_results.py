@@ -3,6 +3,7 @@
 import json
 import runpy
 import shutil
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -46,3 +47,10 @@ def test_the_error_table_takes_any_set_of_arms(tmp_path, capsys):
     table, warnings = capsys.readouterr()
     assert [line.split("|")[1].strip() for line in table.splitlines()[2:5]] == ["`gated`, 1", "`q6`, 1", "`q6`, 1, FP8"]
     assert "'other'" in warnings and CONFIG.name in warnings
+
+
+@pytest.mark.parametrize(("label", "gain"), [("aginfer", 1.3), ("no-codec", 1), ("q6", 2.51), ("tuned-stock", 1)])
+def test_the_error_table_gives_each_arm_the_codec_that_it_ran_with(label, gain):
+    script = runpy.run_path(str(SAMPLES.parents[1] / "benchmarks" / "plan_error.py"))
+    arm = script["arm_of"](SimpleNamespace(label=label, hardware="NVIDIA H200"), 30_000, None)
+    assert arm.hardware.dram_tokens == pytest.approx(500_000 * gain, rel=0.01)
