@@ -84,6 +84,25 @@ def test_streams_read_alike_wherever_they_are_cut(api, separators):
 
 
 @pytest.mark.parametrize(
+    "ending",
+    [
+        'data: {"choices": [{"finish_reason": "stop"}]}\n\ndata: {"usage": {"prompt_tokens": 9}}\n\ndata: [DONE]\n\n',
+        'event: message_delta\ndata: {"delta": {"stop_reason": "end_turn"}}\n\nevent: message_stop\ndata: {}\n\n',
+        f"event: response.completed\ndata: {json.dumps({'response': RESPONSE})}\n\n",
+    ],
+)
+def test_a_stream_is_done_at_its_last_event_and_no_sooner(ending):
+    text = {"choices": [{"delta": {"content": "\n\ndata: [DONE]\n\nevent: message_stop\n"}, "finish_reason": "stop"}]}
+    data = f"data: {json.dumps(text)}\n\n{ending}".encode()
+    for size in range(1, len(data) + 1):
+        reader = ReplyReader(streamed=True)
+        for at in range(0, len(data), size):
+            assert not reader.is_done
+            reader.feed(data[at : at + size])
+        assert reader.is_done
+
+
+@pytest.mark.parametrize(
     ("body", "expected"),
     [
         ({"choices": [{"message": CALL, "finish_reason": "tool_calls"}], "usage": CHAT_USAGE}, TOOL_TURN),

@@ -15,6 +15,7 @@ from harness.guarded import AUTHORISED, BEARER, KEY, guarded_engine, guarded_sta
 from harness.holding import busy_stack, cold, hold
 from harness.overload import UNENDING_TEXT
 from harness.processes import TOKEN, scratch
+from harness.scripted import Say, streamed
 from harness.stages import main, until
 from harness.wire import check_refusal, connection, exchange, head, message, read_reply
 
@@ -273,6 +274,41 @@ async def stage_served_means_that_the_turn_ended_well():
         assert "out of memory" in (await daemon.post(ROUTES[0], json=CHAT | {"program_id": "error"})).text
         await until(lambda: daemon.is_in_state("done", "acting"), "the daemon has seen the client hang up")
         assert {name: p["turns"] for name, p in (await daemon.programs()).items()} == {"done": 1, "error": 0}
+
+
+async def stage_a_turn_ends_at_its_last_event_though_its_stream_is_open():
+    """An agent with no id may send its next turn at once, which must not pass for another agent's."""
+    may_close = asyncio.Event()
+
+    async def stream_and_linger(request):
+        reply = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await reply.prepare(request)
+        await reply.write(streamed(request.path, Say(text="ok")).body)
+        await may_close.wait()
+        await reply.write(b": the end\n\n")
+        return reply
+
+    async def turns_by_program():
+        return [program["turns"] for program in (await daemon.programs()).values()]
+
+    last_events = {ROUTES[0]: b"[DONE]", ROUTES[2]: b"event: message_stop", ROUTES[3]: b"event: response.completed"}
+    async with fake_engine() as engine, run_daemon(engine.url) as daemon, contextlib.AsyncExitStack() as streams:
+        engine.generate, readers = stream_and_linger, []
+        streams.callback(may_close.set)
+        for route, last_event in last_events.items():
+            history = [{"role": "user", "content": words(600)}]
+            for _ in range(2):
+                reader, writer = await streams.enter_async_context(connection(daemon))
+                body = {"model": "default", "stream": True, "input" if route == ROUTES[3] else "messages": history}
+                writer.write(message(route.encode(), body))
+                await reader.readuntil(last_event)
+                readers.append(reader)
+                assert sum(await turns_by_program()) == len(readers), route
+                history = [*history, {"role": "assistant", "content": "ok"}, {"role": "user", "content": "go on"}]
+        may_close.set()
+        for reader in readers:
+            await reader.readuntil(b": the end\n\n\r\n0\r\n\r\n")
+        assert await turns_by_program() == [2] * len(last_events)
 
 
 async def stage_hanging_up_is_served_only_after_the_last_event():

@@ -33,6 +33,8 @@ class Progress:
     """How far a request got. It is filled in on the way, so that it is right however the relaying ends."""
 
     on_first_token: Callable[[], None] = lambda: None
+    on_whole: Callable[[], None] = lambda: None
+    """A stream is whole at its last event. Its client may then send the next turn, before the engine has closed it."""
     added: Mapping[str, str] = field(default_factory=dict)
     """Headers of the daemon's, which go on both the request and its reply."""
     to_engine: dict[str, str] = field(default_factory=dict)
@@ -89,6 +91,9 @@ class Relay:
                     await pump.run(encoded(progress.added), progress.on_first_token)
                 finally:
                     progress.outcome, progress.events = pump.outcome(), pump.events
+                if pump.is_whole:
+                    progress.on_whole()
+                    await pump.run_out()
         except aiohttp.ClientError as error:
             if progress.status is None or client.is_standing_in:
                 detail = f"the engine did not answer ({type(error.__cause__ or error).__name__})"
@@ -142,10 +147,10 @@ class Pump:
         self._decode = reply_decoder(reply.headers.get("content-encoding", ""))
         self._untagger = Untagger(tag) if tag else None
         self._reader = ReplyReader(self._is_stream)
-        self._is_whole = False
+        self.is_whole = False
 
     async def run(self, added: Headers, on_first_token: Callable[[], None]) -> None:
-        """Raises aiohttp.ClientError if the reply breaks off."""
+        """To the reply's end, or to a stream's last event. Raises aiohttp.ClientError if it breaks off."""
         if not self._is_late:
             await self._client.begin(self._reply.status, self._head() + added)
         elif self._reply.status != 200 or not self._is_stream:
@@ -153,17 +158,24 @@ class Pump:
             return
         if self._is_stream and await self._until_first_token():
             on_first_token()
-        # In a task of its own, each chunk resumes one coroutine and not the handler's whole stack.
-        await asyncio.create_task(self._until_end())
+        # A task takes a round of the loop, in which a client that has the last event could be back.
+        if not self._reader.is_done:
+            await asyncio.create_task(self._until_end())
+        if self._client.is_standing_in:
+            raise HTTPException(502, "the engine's stream held nothing that could be read")
+        self.is_whole = True
 
     async def _until_end(self) -> None:
+        """In a task of its own, each chunk resumes one coroutine and not the handler's whole stack."""
+        while not self._reader.is_done and (chunk := await self._reply.content.readany()):
+            await self._pass(chunk)
+
+    async def run_out(self) -> None:
+        """Whatever follows a stream's last event."""
         while chunk := await self._reply.content.readany():
             await self._pass(chunk)
         if self._untagger and self._untagger.withheld:
             await self._client.write(self._untagger.withheld)
-        if self._client.is_standing_in:
-            raise HTTPException(502, "the engine's stream held nothing that could be read")
-        self._is_whole = True
 
     @property
     def events(self) -> int:
@@ -171,7 +183,7 @@ class Pump:
 
     def outcome(self) -> Reply | None:
         """None unless the turn was served."""
-        has_ended = self._is_whole or self._reader.has_stopped
+        has_ended = self.is_whole or self._reader.has_stopped
         return self._reader.outcome() if self._reply.status == 200 and has_ended else None
 
     def _head(self) -> Headers:
@@ -186,7 +198,7 @@ class Pump:
         """SGLang may send a head, and announce a reply in named events, while the turn is still in its queue."""
         fixed = any(name in self._reply.headers for name in ("content-encoding", "content-length"))
         tail = b"\n\n"
-        while True:
+        while not self._reader.is_done:
             is_between_events = tail.endswith((b"\n\n", b"\r\n\r\n"))
             # A reply can end before its first token, and a client may take the last event for its outcome.
             is_over = self._reader.has_stopped or self._reader.error is not None
@@ -199,6 +211,7 @@ class Pump:
                 self._client.is_announced |= plain.startswith(b"event:")
                 if _DELTA_EVENT.search(plain) or (is_between_events and not plain.startswith((b"event:", b":"))):
                     return True
+        return False
 
     async def _pass(self, chunk: bytes) -> bytes:
         if delay := self._pacer.delay():

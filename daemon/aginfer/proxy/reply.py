@@ -22,6 +22,7 @@ _MAX_PENDING_BYTES = 8 << 20
 _MAX_NAME_CHARS = 64
 # Quotes within a JSON string are escaped, so generated text cannot match. Most events are never parsed.
 _WORTH_PARSING = re.compile(rb'"(?:usage": ?\{|(?:finish|stop)_reason": ?["{]|name": ?"|error": ?\{|type": ?"error")')
+_LAST_EVENT = re.compile(rb"^(?:data: ?\[DONE\]|event: ?(?:message_stop|response\.(?:completed|incomplete)))$", re.M)
 _FAILED_STOPS = ("abort", "error", "failed", "cancelled")
 _STOPS = {
     "tool_calls": "tool",
@@ -151,7 +152,7 @@ class ReplyReader:
         self.token_events = 0
         """If it `parses_all`, the chunks with a choice. Empty text counts, since a token need not decode to any."""
         self.is_done = False
-        """If it `parses_all`, whether `[DONE]` has come."""
+        """Whether a stream's last event has come. Unless it `parses_all`, that counts only once it `has_stopped`."""
 
     def feed(self, chunk: bytes) -> None:
         if self._streamed and (self._follows_cr or b"\r" in chunk):
@@ -184,8 +185,12 @@ class ReplyReader:
 
     def _read_events(self, events: bytes) -> None:
         self.events += events.count(b"data:")
-        if not (self._parses_all or _WORTH_PARSING.search(events)):
-            return
+        if self._parses_all or _WORTH_PARSING.search(events):
+            self._parse_events(events)
+        if self._stop and _LAST_EVENT.search(events):
+            self.is_done = True
+
+    def _parse_events(self, events: bytes) -> None:
         for event in events.split(b"\n\n"):
             if self._parses_all or _WORTH_PARSING.search(event):
                 data = b"\n".join(line[5:] for line in event.split(b"\n") if line.startswith(b"data:")).strip()

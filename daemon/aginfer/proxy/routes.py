@@ -218,6 +218,10 @@ class Proxy:
         entry.program_id, entry.class_name = call.program_id, traffic_class.name
         turn = entry.turn = self._arrive(call, Terms(traffic_class, caller.key_digest, call.options.priority))
         progress.on_first_token = functools.partial(self._first_token, turn)
+        # It runs once: when the reply is whole, or else when the handler leaves.
+        ending = contextlib.ExitStack()
+        ending.callback(self._end, entry, exchange, turn, call)
+        progress.on_whole = ending.close
         if call.options.is_streamed and (after_s := self._settings.keepalive_after_s):
             may_begin = functools.partial(self.holding.may_begin, turn, ticket)
             client.keep_alive(after_s, _turn_headers(turn, after_s) | notice, call.options.model, may_begin)
@@ -238,12 +242,16 @@ class Proxy:
                 self._metrics.count_wait(turn, "abandoned", time.monotonic())
             raise
         finally:
-            failure, turn.events = failure_of(turn, progress.status, sys.exception()), progress.events
-            finish = functools.partial(self._finish, entry, turn, call, progress.status, failure)
-            if progress.outcome and progress.outcome.is_pending:
-                self._relay.background.follow(progress.outcome.response_id, request.scope["headers"], finish)
-            else:
-                finish(progress.outcome)
+            ending.close()
+
+    def _end(self, entry: Entry, exchange: _Exchange, turn: Turn, call: Call) -> None:
+        progress = exchange.progress
+        failure, turn.events = failure_of(turn, progress.status, sys.exception()), progress.events
+        finish = functools.partial(self._finish, entry, turn, call, progress.status, failure)
+        if progress.outcome and progress.outcome.is_pending:
+            self._relay.background.follow(progress.outcome.response_id, exchange.request.scope["headers"], finish)
+        else:
+            finish(progress.outcome)
 
     def _read_call(self, exchange: _Exchange) -> Call:
         plain = exchange.plain_body()
