@@ -1,12 +1,10 @@
 """The script, with the real benchmark and daemon, and a stand-in for SGLang."""
 
 import asyncio
-import contextlib
 import json
 import os
 import runpy
 import signal
-import socket
 import subprocess
 import sys
 from itertools import groupby
@@ -15,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from harness.processes import free_port
 from harness.stages import until
 
 pytestmark = pytest.mark.slow
@@ -22,17 +21,6 @@ pytestmark = pytest.mark.slow
 SCRIPT = Path(__file__).parents[2] / "scripts" / "rerun-benchmarks"
 ENGINES = runpy.run_path(str(SCRIPT.parents[1] / "benchmarks" / "arms.py"))["ENGINES"]
 PROGRAM = {"id": "p", "block_size": 64, "requests": [{"type": "n", "in": 128, "out": 40, "hash_ids": [1, 2]}]}
-
-
-def free_ports(count):
-    """The first of so many in a row. They lie above `free_port`'s, of which every other one is another worker's."""
-    start = 30100 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
-    for first in range(start, start + 500 - count, count):
-        with contextlib.suppress(OSError):
-            for port in range(first, first + count):
-                socket.create_server(("127.0.0.1", port)).close()
-            return first
-    raise RuntimeError("no free ports")
 
 
 class Rig:
@@ -44,7 +32,7 @@ class Rig:
         self._env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))), "EVENTS": self._events}
         self._env |= {"PYTHON": sys.executable, "TRACE": trace, "RESULTS": self.results, "ENGINE_FLAGS": "--any"}
         self._env |= {"BENCH_FLAGS": "--programs 2 --ramp-s 0", "AGINFER_NOTIFY_URL": "http://127.0.0.1:9"}
-        self._first_port = free_ports(2 * len(ENGINES))
+        self._first_port = free_port(2 * len(ENGINES))
 
     def start(self, *args, **env):
         command = [SCRIPT, "--job-s", "0.01", "--first-port", str(self._first_port), *args]

@@ -20,6 +20,7 @@ TOKEN = os.environ.get("AGINFER_TOKEN") or "the-token"
 """What every process is given, and every client sends, unless it is told otherwise."""
 NO_TOKEN = {"AGINFER_TOKEN": ""}
 _PASSED_ON = ("AGINFER_ALLOW_UNTESTED_SGLANG",)
+_PORTS = range(10300, 22000)
 _ports_given = set()
 
 
@@ -34,17 +35,22 @@ def scratch():
     return Path(tempfile.mkdtemp(dir=_scratch_root()))
 
 
-def free_port():
-    """Below the ranges that SGLang and outgoing connections draw from, so that it stays free while a server starts."""
-    # Each of pytest-xdist's workers keeps to its own ports, since one that is given out may lie unbound for long.
+def free_port(count=1):
+    """The first of so many in a row, below the ranges that SGLang and outgoing connections draw from."""
+    # Each of pytest-xdist's workers keeps to its own block, since a port that is given out may lie unbound for long.
     worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
-    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
-    for port in range(10300 + os.getpid() % 70 * 100, 22000):
-        if port % workers == worker and port not in _ports_given:
-            with socket.socket() as probe, contextlib.suppress(OSError):
-                probe.bind(("127.0.0.1", port))
-                _ports_given.add(port)
-                return port
+    size = len(_PORTS) // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    firsts = _PORTS[worker * size : (worker + 1) * size - count + 1]
+    # Harnesses that are run side by side begin at different places.
+    start = os.getpid() * 100 % len(firsts)
+    for first in (*firsts[start:], *firsts[:start]):
+        if _ports_given.isdisjoint(ports := range(first, first + count)):
+            with contextlib.suppress(OSError):
+                for port in ports:
+                    with socket.socket() as probe:
+                        probe.bind(("127.0.0.1", port))
+                _ports_given.update(ports)
+                return first
     raise RuntimeError("no free port")
 
 
