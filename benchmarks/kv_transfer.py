@@ -2,7 +2,7 @@
 
 The KV has the shape of Qwen2.5-7B's, in pages of 64 tokens that lie scattered in both tiers. A plain copy moves the
 uncoded bytes in one piece, and so shows the most that the bus can do, and the least that a copy slows others.
-`--sweep` goes on to vary each of the exact codec's settings in turn. `--rehearse` runs it all on a CPU, on a little KV
+`--sweep` goes on to vary each of the kernels' settings in turn. `--rehearse` runs it all on a CPU, on a little KV
 and with the kernels in Triton's interpreter. Its times mean nothing.
 """
 
@@ -28,17 +28,18 @@ from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 from aginfer.protocol import CODEC_BITS
 from aginfer_sglang.adapter.capacity.coded_pool import CodedHostPool, Source
 from aginfer_sglang.adapter.cpu import copies
-from aginfer_sglang.codec.kernels import exact
+from aginfer_sglang.codec.kernels import exact, lossy
 
 PAGE, HEAD_WIDTH = 64, 128
 DEVICE, LAYERS, HEADS, REPEATS = ("cpu", 2, 1, 1) if IS_REHEARSAL else ("cuda", 28, 4, 5)
 TOKEN_BYTES = 2 * LAYERS * HEADS * HEAD_WIDTH * 2
 BACKEND, LAYOUT = ("direct", "layer_first") if IS_REHEARSAL else ("kernel", "page_first")
 SETTINGS = [
-    (exact, "_DECODE_WARPS", [64, 96, 160, 224, 320, 528]),
-    (exact, "_NUMBERS_PER_WARP", [1024, 4096]),
-    (CodedHostPool, "launch_bytes", [1, 2**22, 2**24, 2**26]),
-    (exact.ExactKernels, "staging_bytes", [2**23, 2**24, 2**26]),
+    ("exact", exact, "_DECODE_WARPS", [64, 96, 160, 224, 320, 528]),
+    ("exact", exact, "_NUMBERS_PER_WARP", [1024, 4096]),
+    ("exact", CodedHostPool, "launch_bytes", [1, 2**22, 2**24, 2**26]),
+    ("exact", exact.ExactKernels, "staging_bytes", [2**23, 2**24, 2**26]),
+    ("q6", lossy.LossyKernels, "decode_blocks", [24, 32, 44, 80]),
 ]
 Copy = Callable[[], object]
 Copies = Callable[[int], tuple[Copy, Copy]]
@@ -210,10 +211,10 @@ def main() -> None:
     table.add("Plain", TOKEN_BYTES, table.plain)
     for codec in ("exact", *CODEC_BITS):
         add(codec, codec)
-    for owner, name, values in SETTINGS * options.sweep:
+    for codec, owner, name, values in SETTINGS * options.sweep:
         for value in values[: 1 if IS_REHEARSAL else None]:
             with mock.patch.object(owner, name, value):
-                add(f"exact, {name.strip('_').lower()} {value}", "exact")
+                add(f"{codec}, {name.strip('_').lower()} {value}", codec)
 
 
 if __name__ == "__main__":
