@@ -67,6 +67,21 @@ def test_kv_that_the_gate_had_read_ahead_still_came_from_disk():
     assert (turn.dram_from, turn.disk_from, turn.held_s) == (0, 0, {"disk_read": pytest.approx(0.5)})
 
 
+@pytest.mark.parametrize(("has_first_token", "dram_from"), [(False, 0), (True, math.inf)])
+def test_kv_that_leaves_hbm_in_the_engines_queue_came_from_dram(has_first_token, dram_from):
+    world = World()
+    world.serve("a", 5000, tier="hbm")
+    world.decide(world.clock.now + 0.25)
+    turn = world.send("a", 5100)
+    assert turn.dram_from == math.inf
+    if has_first_token:
+        world.loop.first_token(turn)
+    for tier in ("dram", "hbm"):
+        world.units[0].tiers = (tier,)
+        world.decide(world.clock.now + 0.25)
+    assert turn.dram_from == dram_from
+
+
 def decoding_world(step_s, request_s):
     world, work = World(), Work()
     for batch in (1, 8, 3, 20):

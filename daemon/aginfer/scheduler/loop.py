@@ -132,6 +132,10 @@ class ControlLoop:
             self.policy.costs.observe(rank)
         self._failed_readings, self._silent_since = 0, self._clock.time()
         self.tracker.reconcile(view.owned_tokens, self._clock.time())
+        for turn in self.tracker.in_engine:
+            # KV may leave HBM while its turn waits in the engine's queue.
+            if turn.dram_from and turn.first_token_at is None:
+                turn.dram_from = min(turn.dram_from, view.tier_starts(turn.context)[0])
         self.wake()
 
     def on_failed_reading(self, *, is_lasting: bool) -> None:
