@@ -50,14 +50,17 @@ class Engine:
                 raise
 
 
-def start_engine(*flags, model=None, env=None, disk_dir=None, further_dirs=(), codec="none", response_store=True):
+def start_engine(
+    *flags, model=None, env=None, disk_dir=None, further_dirs=(), codec="none", response_store=True, device="cpu"
+):
+    """With another `device`, it starts as a user's does: with no audits, and no stand-ins made for a CPU."""
     port, daemon_port, disk_dir = free_port(), free_port(), disk_dir or scratch()
-    options = ["--device", "cpu", "--model", model or random_model(), "--port", port, "--disk-dir", disk_dir]
+    options = ["--device", device, "--model", model or random_model(), "--port", port, "--disk-dir", disk_dir]
     options += ["--aginfer-notify-url", f"http://127.0.0.1:{daemon_port}", "--kv-codec", codec]
     options += [word for folder in further_dirs for word in ("--disk-dir", folder)]
     flags = "--served-model-name", "default", *["--enable-response-store"] * response_store, *flags
     command = [*AGINFER, "engine", *options, "--", "--max-total-tokens", HBM_TOKENS, *flags]
-    process = Process(command, AUDITS | SITE | A_DISK | (env or {}))
+    process = Process(command, (AUDITS | SITE if device == "cpu" else {}) | A_DISK | (env or {}))
     process.wait_for_url(f"http://127.0.0.1:{port}/ready")
     return Engine(f"http://127.0.0.1:{port}", daemon_port, process, disk_dir)
 

@@ -9,9 +9,8 @@ import os
 import shlex
 
 from harness.clients import PROBED, greedy, tokens
-from harness.engines import A_CORE_A_RANK, A_DISK, HBM_TOKENS, Engine
+from harness.engines import A_CORE_A_RANK, HBM_TOKENS, own_engine
 from harness.models import random_model
-from harness.processes import AGINFER, Process, free_port, scratch
 from harness.round_trip import through_disk, through_dram
 from harness.stages import main
 
@@ -19,18 +18,11 @@ __test__ = bool(os.environ.get("VERIFY_SLOW"))
 SIZE, PROMPTS = HBM_TOKENS // 4, 10
 
 
-@contextlib.contextmanager
 def as_a_user_starts_it(shape, ranks):
-    port, daemon_port = free_port(), free_port()
-    options = ["--model", random_model(shape), "--port", port, "--disk-dir", scratch()]
-    options += ["--aginfer-notify-url", f"http://127.0.0.1:{daemon_port}"]
-    flags = ["--dtype", "bfloat16", "--tp-size", ranks, "--max-total-tokens", HBM_TOKENS, "--hicache-ratio", 4]
+    flags = ["--dtype", "bfloat16", "--tp-size", ranks, "--hicache-ratio", 4]
     flags += shlex.split(os.environ.get("VERIFY_ENGINE_FLAGS", ""))
-    with Process(
-        [*AGINFER, "engine", *options, "--", *flags], A_DISK | (A_CORE_A_RANK if ranks > 1 else {})
-    ) as process:
-        process.wait_for_url(f"http://127.0.0.1:{port}/ready")
-        yield Engine(f"http://127.0.0.1:{port}", daemon_port, process)
+    env = A_CORE_A_RANK if ranks > 1 else {}
+    return own_engine(*flags, model=random_model(shape), env=env, codec="auto", response_store=False, device="auto")
 
 
 @contextlib.asynccontextmanager
