@@ -13,6 +13,7 @@ from pathlib import Path
 from statistics import fmean
 
 import msgspec
+from arms import ENGINES
 from msgspec.structs import replace
 
 from aginfer.lab.bench.records import TurnRecord
@@ -31,7 +32,6 @@ from aginfer.lab.plan.trial import Arm, Trial, run_trial
 from aginfer.lab.simulator.run import POLICIES, Setup, replay
 from aginfer.lab.traces.load import load_trace
 from aginfer.lab.traces.model import Trace, TraceError
-from aginfer.protocol import CODEC_BITS
 from aginfer.scheduler.settings import DEFAULT_TARGET_WAIT_S
 
 RIG = {
@@ -44,8 +44,8 @@ RIG = {
     "vocab_size": 49_152,
 }
 POOLS = {"hbm_tokens": 250_000, "dram_tokens": 500_000}
-CODECS = {"aginfer": "auto", "no-codec": "none"} | {codec: codec for codec in CODEC_BITS}
-"""By the label that `scripts/rerun-benchmarks` gives an arm."""
+CODECS = {name: kind.codec or "auto" for name, kind in ENGINES.items() if kind.is_patched and not kind.disk}
+"""By an arm's label."""
 _MOST_AGENTS = 1000
 
 

@@ -34,8 +34,13 @@ def test_a_stored_plan_opens_whole_and_is_drawn(tmp_path, capsys, name):
     assert all(setup.label in (tmp_path / "plan.svg").read_text() for setup in plan.setups)
 
 
-def test_the_error_table_takes_any_set_of_arms(tmp_path, capsys):
-    script = runpy.run_path(str(SAMPLES.parents[1] / "benchmarks" / "plan_error.py"))
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(folder := SAMPLES.parents[1] / "benchmarks")
+    return runpy.run_path(str(folder / "plan_error.py"))
+
+
+def test_the_error_table_takes_any_set_of_arms(script, tmp_path, capsys):
     trace, result = SAMPLES / "recording-v1.jsonl", json.loads((SAMPLES / "bench-v1.json").read_text())
     result["workload"]["source"] = trace.name
     result["settings"] |= {"programs": 1, "warmup_s": 1, "window_s": 5}
@@ -50,7 +55,6 @@ def test_the_error_table_takes_any_set_of_arms(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(("label", "gain"), [("aginfer", 1.3), ("no-codec", 1), ("q6", 2.51), ("tuned-stock", 1)])
-def test_the_error_table_gives_each_arm_the_codec_that_it_ran_with(label, gain):
-    script = runpy.run_path(str(SAMPLES.parents[1] / "benchmarks" / "plan_error.py"))
+def test_the_error_table_gives_each_arm_the_codec_that_it_ran_with(script, label, gain):
     arm = script["arm_of"](SimpleNamespace(label=label, hardware="NVIDIA H200"), 30_000, None)
     assert arm.hardware.dram_tokens == pytest.approx(500_000 * gain, rel=0.01)
